@@ -1,0 +1,1 @@
+"""Types that every other package shares."""

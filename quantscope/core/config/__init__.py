@@ -1,0 +1,1 @@
+"""The config schema, one module a section, and its YAML reader."""

@@ -1,0 +1,49 @@
+"""What all sections of a config or a target profile have in common."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationInfo
+
+
+class Section(BaseModel):
+    """A validator's ValueError reaches the user with the file and line, so it should state the fix."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+def resolve_path(path: str | Path, info: ValidationInfo) -> Path:
+    """Make a path absolute, from the config file's folder, or the working folder for a config built in code."""
+    folder: Path = (info.context or {}).get("folder", Path.cwd())
+    resolved = folder / Path(path).expanduser()
+    if "\\" in str(path) and not resolved.exists():  # written on Windows
+        resolved = folder / str(path).replace("\\", "/")
+    # Not Path.resolve: a linked model's external data lies beside the link.
+    return resolved.parent.resolve() / resolved.name if resolved.name != ".." else resolved.resolve()
+
+
+def existing_path(path: str | Path, info: ValidationInfo) -> Path:
+    resolved = resolve_path(path, info)
+    if (info.context or {}).get("check_paths", True) and not resolved.exists():
+        raise ValueError(f"{resolved} does not exist. Paths are relative to the config file")
+    return resolved
+
+
+def _hook(reference: str, info: ValidationInfo) -> str:
+    file, _, name = reference.rpartition(":")
+    if not file.endswith(".py") or not name.isidentifier():
+        raise ValueError(f"{reference!r} is not a hook. Write it as file.py:name")
+    return f"{existing_path(file, info)}:{name}"
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, not {str(value).lower()}")
+    return value
+
+
+AnyPath = Annotated[Path, AfterValidator(resolve_path)]
+ExistingPath = Annotated[Path, AfterValidator(existing_path)]
+Hook = Annotated[str, AfterValidator(_hook)]
+Integer = Annotated[int, BeforeValidator(_not_boolean)]
+Number = Annotated[float, BeforeValidator(_not_boolean)]

@@ -1,0 +1,102 @@
+"""How real values map to what the hardware holds."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from quantscope.core.arrays import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Encoding:
+    """`real = (code - zero_point) * scale`, as in ONNX.
+
+    `scale` (float64) and `zero_point` (int64) are 0-d, or 1-d along `axis`. A float encoding has scale 1 and
+    zero point 0, so the same formula reads it. Build one with `Encoding.of`.
+    """
+
+    dtype: np.dtype[Any]
+    scale: Array
+    zero_point: Array
+    axis: int | None = None
+
+    @classmethod
+    def of(cls, dtype: DTypeLike, scale: ArrayLike = 1.0, zero_point: ArrayLike = 0, axis: int | None = None) -> Self:
+        scales, zero_points = np.broadcast_arrays(np.asarray(scale, np.float64), np.asarray(zero_point, np.int64))
+        if not np.all(np.isfinite(scales) & (scales > 0)):
+            raise ValueError("a scale must be finite and above zero")
+        if scales.size == 1:
+            return cls(np.dtype(dtype), scales.reshape(()).copy(), zero_points.reshape(()).copy())
+        if scales.ndim != 1 or axis is None:
+            raise ValueError("several scales need one axis")
+        return cls(np.dtype(dtype), scales.copy(), zero_points.copy(), axis)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Encoding) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def _key(self) -> tuple[object, ...]:
+        return self.dtype, self.scale.tobytes(), self.zero_point.tobytes(), self.axis
+
+    @property
+    def is_integer(self) -> bool:
+        return self.dtype.kind in "iu"
+
+    @property
+    def bits(self) -> int:
+        return 8 * self.dtype.itemsize
+
+    @property
+    def code_range(self) -> tuple[float, float]:
+        """The lowest and highest finite code."""
+        if self.is_integer:
+            return np.iinfo(self.dtype).min, np.iinfo(self.dtype).max
+        return float(np.finfo(self.dtype).min), float(np.finfo(self.dtype).max)
+
+    @property
+    def real_range(self) -> tuple[Array, Array]:
+        """The lowest and highest value that a code can stand for, shaped like `scale`."""
+        low, high = self.code_range
+        return (float(low) - self.zero_point) * self.scale, (float(high) - self.zero_point) * self.scale
+
+    def broadcast(self, rank: int) -> tuple[Array, Array]:
+        """Scale and zero point, shaped to broadcast against a tensor of this rank."""
+        if self.axis is None:
+            return self.scale, self.zero_point
+        shape = [1] * rank
+        shape[self.axis] = -1
+        return self.scale.reshape(shape), self.zero_point.reshape(shape)
+
+    def quantize(self, values: Array) -> Array:
+        """Codes for `values`: ties go to even, integers saturate, floats overflow to infinity."""
+        if not self.is_integer:
+            with np.errstate(over="ignore"):
+                return np.asarray(values).astype(self.dtype)
+        if np.isnan(values).any():
+            raise ValueError("NaN has no integer code")
+        scale, zero_point = self.broadcast(values.ndim)
+        # Dividing in float32, as QuantizeLinear does, settles near-ties its way. A bias needs more digits.
+        working = np.float32 if self.bits <= 16 and values.dtype == np.float32 else np.float64
+        low, high = self.code_range
+        with np.errstate(over="ignore"):
+            steps = np.rint(values.astype(working, copy=False) / scale.astype(working)) + zero_point.astype(working)
+        # The largest int64 has no float64; the next float below it stays in range.
+        ceiling = high if self.bits < 64 else np.nextafter(float(high), 0)
+        return np.asarray(np.clip(steps, low, ceiling)).astype(self.dtype)
+
+    def dequantize(self, codes: Array) -> Array:
+        """Real values, in float64."""
+        values = np.array(codes, np.float64)
+        if self.is_integer or self != Encoding.of(self.dtype):
+            scale, zero_point = self.broadcast(values.ndim)
+            values -= zero_point
+            values *= scale
+        return values
+
+
+FP16 = Encoding.of(np.float16)
+FP32 = Encoding.of(np.float32)

@@ -1,0 +1,27 @@
+"""The errors that end a command, each with its exit code."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class QuantscopeError(Exception):
+    """A failure whose message names its cause and its fix, so that no traceback is needed."""
+
+    exit_code = 4
+
+
+class InputError(QuantscopeError):
+    """A config, model, data file or hook is wrong."""
+
+    exit_code = 2
+
+
+class EngineError(QuantscopeError):
+    """An engine, or quantscope itself, failed on valid input."""
+
+
+def nearest(word: str, known: Iterable[str]) -> str | None:
+    """The known name that `word` most likely meant; None only if there are no names."""
+    by_lower_case = {name.lower(): name for name in known}
+    matches = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=0)
+    return by_lower_case[matches[0]] if matches else None

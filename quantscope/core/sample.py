@@ -1,0 +1,43 @@
+"""What a model takes, and one item of a data set."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from quantscope.core.arrays import Array
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """A model input as the user's file declares it.
+
+    A dimension is a size, a symbol, or None for free. `shape` is None where even the rank is undeclared.
+    """
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | str | None, ...] | None
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One item of a data set, with `inputs` exactly as the model is fed.
+
+    `index` is its position in the whole set before shuffling, and `name` its file's name where it has one.
+    `meta` holds what a post-processing hook may need, such as the size of the image before resizing.
+    For a model with a fixed batch above 1, the inputs hold the item `repeats` times along their first axis.
+    """
+
+    inputs: Mapping[str, Array]
+    label: Any = None
+    index: int = 0
+    name: str | None = None
+    meta: Mapping[str, Any] = field(default_factory=dict)
+    repeats: int = 1
+
+    @property
+    def id(self) -> str:
+        """How messages and reports name this sample."""
+        return f"{self.index} ({self.name})" if self.name else str(self.index)

@@ -1,0 +1,74 @@
+"""What a run delivers: tensors as the hardware holds them, whether from an engine or from a device's dump."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+
+from quantscope.core.arrays import Array, Shape
+from quantscope.core.encoding import Encoding
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """Codes with their encoding. Plain integers and booleans, such as indices, have none."""
+
+    codes: Array
+    encoding: Encoding | None
+
+    @classmethod
+    def plain(cls, values: Array) -> Self:
+        """Values that stand for themselves."""
+        return cls(values, Encoding.of(values.dtype) if values.dtype.kind == "f" else None)
+
+    def dequantize(self) -> Array:
+        """Real values in float64; plain integers as they are."""
+        return self.codes if self.encoding is None else self.encoding.dequantize(self.codes)
+
+    def as_operand(self) -> Array:
+        """The values as a float graph takes them: float32, or plain integers as they are."""
+        if self.encoding is None:
+            return self.codes
+        with np.errstate(over="ignore"):
+            return self.dequantize().astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Frame:
+    """One sample's tensors from one run, by ONNX tensor name and in the ONNX layout.
+
+    `nonfinite` counts NaN and infinite elements in tensors that are not handed over as they were computed:
+    a layer's inner tensors, and an output before it is rounded to integers. Zero counts may be left out.
+    `overflows` counts accumulators that overflowed, by layer name.
+    """
+
+    tensors: Mapping[str, Tensor]
+    nonfinite: Mapping[str, int] = field(default_factory=dict)
+    overflows: Mapping[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class TraceEntry:
+    """One tensor of a dump, under the device's name and in the device's layout.
+
+    `read` takes a sample's position in `Trace.samples` and reads that one tensor from disk.
+    `shape` is None where the dump records none, or where it differs between samples.
+    `layout` is given where the dump states it, such as NHWC. `aliases` are names from the vendor's side files.
+    """
+
+    name: str
+    read: Callable[[int], Tensor]
+    shape: Shape | None = None
+    layout: str | None = None
+    aliases: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A dump on disk, read lazily. `entries` are in execution order where the dump records one."""
+
+    format: str
+    samples: tuple[str, ...]
+    entries: tuple[TraceEntry, ...]
+    warnings: tuple[str, ...] = ()

@@ -1,0 +1,1 @@
+"""Engines execute a plan and hand over what the hardware would hold."""

@@ -1,0 +1,1 @@
+"""Readers and writers of trace and encoding files, one module a vendor."""

@@ -1,0 +1,1 @@
+"""From a scheme to a plan: calibration, encodings, and the QDQ graph."""
