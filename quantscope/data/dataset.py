@@ -1,0 +1,88 @@
+"""An ordered subset of a source, fitted to a model's inputs."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from quantscope.core.errors import InputError
+from quantscope.core.sample import InputSpec, Sample
+from quantscope.data.classes import Classes
+from quantscope.data.feeds import FeedError, build_feed
+from quantscope.data.reader import Reader
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """Samples, decoded and validated each time they are read. `indices` are their positions in the whole source."""
+
+    reader: Reader
+    inputs: tuple[InputSpec, ...]
+    indices: tuple[int, ...]
+    side_files: tuple[Path, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __iter__(self) -> Iterator[Sample]:
+        return (self[position] for position in range(len(self)))
+
+    def __getitem__(self, position: int) -> Sample:
+        index = self.indices[position]
+        item = self.reader.read(index)
+        labels = self.reader.labels
+        sample = Sample({}, labels.read(index) if labels and labels.read else item.label, index, item.name, item.meta)
+        if self.labelled and sample.label is None:
+            raise InputError(f"{self.reader.origin}, sample {sample.id}: it has no label, but others do. Add it.")
+        try:
+            feed, repeats = build_feed(item.inputs, self.inputs)
+        except FeedError as error:
+            raise InputError(f"{self.reader.origin}, sample {sample.id}: {error}") from error
+        return replace(sample, inputs=feed, repeats=repeats)
+
+    def take(self, count: int | None) -> Self:
+        """The first `count` samples; all of them if there are fewer, or for None."""
+        return replace(self, indices=self.indices[:count])
+
+    def select(self, positions: Iterable[int]) -> Self:
+        """The samples at these positions, in this order."""
+        return replace(self, indices=tuple(self.indices[position] for position in positions))
+
+    @property
+    def labelled(self) -> bool:
+        return self.reader.label_advice is None
+
+    @property
+    def classes(self) -> Classes | None:
+        return self.reader.labels.classes if self.reader.labels else None
+
+    @property
+    def class_names(self) -> tuple[str, ...] | None:
+        """Names by class id, where the source has any."""
+        return self.classes.names if self.classes else None
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return self.reader.warnings
+
+    def listed_labels(self) -> Sequence[tuple[int, Any]]:
+        """Each sample's index and label, where the labels are known without reading samples; else nothing."""
+        labels = self.reader.labels
+        if labels is None or labels.read is None or not labels.scalar:
+            return []
+        return [(index, labels.read(index)) for index in self.indices]
+
+    def files(self) -> list[Path]:
+        """Every file that these samples depend on, sorted."""
+        files = {*self.side_files, *map(self.reader.file, self.indices)}
+        if self.reader.labels and self.reader.labels.files:
+            files.update(self.reader.labels.files[index] for index in self.indices)
+        return sorted(files)
+
+    def check(self) -> None:
+        """Raise InputError for any fault that is quick to find, so that it does not end a long run."""
+        in_file_order = replace(self, indices=tuple(sorted(self.indices)))
+        for index in in_file_order.indices:
+            self.reader.inspect(index)
+        for _ in in_file_order if self.reader.cheap else self.take(1):
+            pass

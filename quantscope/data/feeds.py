@@ -1,0 +1,153 @@
+"""Fitting a sample's arrays to a model's inputs: names, shapes and types."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from quantscope.core.arrays import Array, Shape
+from quantscope.core.errors import nearest
+from quantscope.core.sample import InputSpec
+
+LABEL_KEYS = ("label", "labels")
+
+
+class FeedError(Exception):
+    """A sample does not fit the model. The caller adds its file and id."""
+
+
+def label_key(keys: Collection[str], inputs: Sequence[InputSpec]) -> str | None:
+    names = {spec.name for spec in inputs}
+    return next((key for key in LABEL_KEYS if key in keys and key not in names), None)
+
+
+def match_keys(keys: Collection[str], inputs: Sequence[InputSpec]) -> dict[str, str]:
+    """The key that holds each input: its name, or for a model with one input, the one key that is not the label."""
+    missing = [spec.name for spec in inputs if spec.name not in keys]
+    if not missing:
+        return {spec.name: spec.name for spec in inputs}
+    taken = {label_key(keys, inputs), *(spec.name for spec in inputs)}
+    spare = [str(key) for key in keys if key not in taken]
+    if len(inputs) == 1 and len(spare) == 1:
+        return {missing[0]: spare[0]}
+    if len(inputs) > 1 and spare:
+        fix = f"If {nearest(missing[0], spare)!r} is that input, rename it."
+    else:
+        fix = "Name each array after its input, and the labels 'label'."
+    held = ", ".join(map(repr, keys)) or "none"
+    raise FeedError(f"no array is named after the model's input {missing[0]!r}; the keys are {held}. {fix}")
+
+
+def name_arrays(values: Any, inputs: Sequence[InputSpec]) -> dict[str, Array]:
+    """Arrays by input name, from a mapping or from the one array of a model with one input."""
+    if isinstance(values, Mapping):
+        return {name: _as_array(values[key], name) for name, key in match_keys(values, inputs).items()}
+    if len(inputs) != 1:
+        names = ", ".join(repr(spec.name) for spec in inputs)
+        raise FeedError(f"there is one array, but the model's inputs are {names}. Give an array for each, by name.")
+    return {inputs[0].name: _as_array(values, inputs[0].name)}
+
+
+def build_feed(values: Any, inputs: Sequence[InputSpec]) -> tuple[dict[str, Array], int]:
+    """Fresh arrays exactly as the model is fed, and how often the item is repeated to fill a fixed batch."""
+    arrays = name_arrays(values, inputs)
+    feed = {spec.name: _cast(_add_unit_axes(arrays[spec.name], spec), spec) for spec in inputs}
+    repeats = _fixed_batch(feed, inputs)
+    for spec in inputs:
+        if repeats > 1 and _leading(feed[spec.name], spec) == repeats:
+            feed[spec.name] = np.repeat(feed[spec.name], repeats, axis=0)
+        if not fits(feed[spec.name].shape, spec):
+            raise FeedError(_shape_advice(arrays[spec.name].shape, spec))
+    return feed, repeats
+
+
+def fixed_size(dimension: int | str | None) -> int | None:
+    return dimension if isinstance(dimension, int) and dimension > 0 else None
+
+
+def fits(shape: Shape, spec: InputSpec) -> bool:
+    if spec.shape is None:
+        return True
+    return len(shape) == len(spec.shape) and all(
+        fixed_size(wanted) in (None, size) for size, wanted in zip(shape, spec.shape, strict=True)
+    )
+
+
+def describe_shape(shape: Sequence[int | str | None] | None) -> str:
+    if shape is None:
+        return "any shape"
+    return "[" + ", ".join("?" if size in (None, "") else str(size) for size in shape) + "]"
+
+
+def _as_array(value: Any, name: str) -> Array:
+    try:
+        return np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise FeedError(f"input {name!r} is not an array ({error}). Give a numpy array.") from error
+
+
+def _add_unit_axes(array: Array, spec: InputSpec) -> Array:
+    """Add the batch axis. Other axes of size 1 are added or dropped only where the model fixes all sizes."""
+    if spec.shape is None:
+        return array
+    batched = array[None] if array.ndim == len(spec.shape) - 1 else array
+    if fits(batched.shape, spec):
+        return batched
+    sizes = [fixed_size(dimension) or 0 for dimension in spec.shape[1:]]
+    if [size for size in sizes if size != 1] == [size for size in array.shape if size != 1] and all(sizes):
+        return array.reshape([1, *sizes] if spec.shape else [])
+    return batched
+
+
+def _leading(array: Array, spec: InputSpec) -> int | None:
+    """For an array of one item, the size that the model fixes for its first axis, or 0 if that is free."""
+    if not spec.shape or array.ndim != len(spec.shape) or len(array) != 1:
+        return None
+    return fixed_size(spec.shape[0]) or 0
+
+
+def _fixed_batch(feed: Mapping[str, Array], inputs: Sequence[InputSpec]) -> int:
+    # Where inputs disagree, a fixed first axis is no batch: it may count the layers of a recurrent state.
+    sizes = {_leading(feed[spec.name], spec) for spec in inputs} - {None, 1}
+    return (sizes.pop() or 1) if len(sizes) == 1 else 1
+
+
+def _shape_advice(shape: Shape, spec: InputSpec) -> str:
+    fix = "The first axis of a file with all samples counts them; the others must be the model's."
+    if spec.shape and len(spec.shape) == 4 and len(shape) >= 3:
+        first, middle, last = shape[-3:]
+        batch = fixed_size(spec.shape[0]) or 1
+        if fits((batch, last, first, middle), spec):
+            fix = "The data has its channels last and the model first: transpose it to NCHW."
+        elif fits((batch, middle, last, first), spec):
+            fix = "The data has its channels first and the model last: transpose it to NHWC."
+    return f"input {spec.name!r} has shape {list(shape)}, but the model takes {describe_shape(spec.shape)}. {fix}"
+
+
+def _cast(array: Array, spec: InputSpec) -> Array:
+    """A copy in the model's type. Floats may be rounded to a narrower float; no other value may change."""
+    if spec.dtype.kind in "OUS" and array.dtype.kind in "OUS":
+        return array.astype(str).astype(object)
+    if array.dtype.kind not in "biuf":
+        held = "None" if array.ndim == 0 and array.item() is None else f"{array.dtype} values"
+        raise FeedError(f"input {spec.name!r} holds {held}, but the model takes {spec.dtype}. Give numbers.")
+    if array.dtype.kind == "f" and not np.isfinite(array).all():
+        position = np.argwhere(~np.isfinite(array))[0]
+        raise FeedError(
+            f"input {spec.name!r} has a non-finite value ({array[tuple(position)]}) at {position.tolist()}. "
+            "Repair or remove this sample."
+        )
+    with np.errstate(over="ignore", invalid="ignore"):
+        cast = array.astype(spec.dtype, order="C")
+        if array.dtype == spec.dtype:
+            return cast
+        if array.dtype.kind == "f" and spec.dtype.kind == "f":
+            changed = ~np.isfinite(cast)
+        else:
+            changed = (cast != array) | (cast.astype(array.dtype) != array)
+    if changed.any():
+        raise FeedError(
+            f"input {spec.name!r} holds {array[changed].flat[0]}, which the model's type, {spec.dtype}, cannot hold. "
+            f"Scale or convert the data to {spec.dtype} as the model expects."
+        )
+    return cast

@@ -1,0 +1,63 @@
+"""Samples from a user's Python function."""
+
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from quantscope.core.errors import InputError
+from quantscope.core.hooks import hook_file, load_hook, user_code
+from quantscope.core.sample import InputSpec
+from quantscope.data.feeds import label_key
+from quantscope.data.labels import plain_label
+from quantscope.data.reader import Item, Reader
+
+
+class FunctionReader(Reader):
+    """A sequence is read one sample at a time, so it may load lazily. A generator is run to its end at once."""
+
+    def __init__(self, reference: str, inputs: Sequence[InputSpec]) -> None:
+        self.origin, self._inputs = reference, inputs
+        function = load_hook(reference)
+        with user_code(reference, "when called"):
+            samples = function()
+            indexable = hasattr(samples, "__len__") and hasattr(samples, "__getitem__")
+            if not indexable and isinstance(samples, Iterable):
+                samples, indexable = [copy.deepcopy(sample) for sample in samples], True
+            self._count = len(samples) if indexable else 0
+        if not indexable or isinstance(samples, Mapping | str):
+            raise InputError(
+                f"{reference} returned {type(samples).__name__}. "
+                "Return a list of samples, each as {'inputs': ..., 'label': ...}."
+            )
+        self._samples = samples
+        self.cheap = isinstance(samples, list | tuple | np.ndarray)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def file(self, index: int) -> Path:
+        return hook_file(self.origin)
+
+    def read(self, index: int) -> Item:
+        with user_code(self.origin, f"on sample {index}"):
+            return copy.deepcopy(self._as_item(self._samples[index]))
+
+    def _as_item(self, sample: Any) -> Item:
+        if hasattr(sample, "inputs"):
+            sample = {key: getattr(sample, key, None) for key in ("inputs", "label", "name", "meta")}
+        elif isinstance(sample, tuple) and len(sample) == 2:
+            sample = {"inputs": sample[0], "label": sample[1]}
+        elif not isinstance(sample, Mapping):
+            sample = {"inputs": sample}
+        key = label_key(sample, self._inputs)
+        label = sample[key] if key else None
+        label = plain_label(np.asarray(label) if hasattr(label, "__array__") else label)
+        # A model may itself have an input named `inputs`, among others.
+        flat = len(self._inputs) > 1 and all(spec.name in sample for spec in self._inputs)
+        if flat or "inputs" not in sample:
+            return Item({name: value for name, value in sample.items() if name != key}, label)
+        name = sample.get("name")
+        return Item(sample["inputs"], label, None if name is None else str(name), dict(sample.get("meta") or {}))

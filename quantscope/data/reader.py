@@ -1,0 +1,47 @@
+"""What every kind of source provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from quantscope.data.labels import Labels
+
+
+@dataclass(frozen=True)
+class Item:
+    """A sample as its source holds it. `inputs` is an array, or a mapping of arrays, not yet fitted to the model."""
+
+    inputs: Any
+    label: Any = None
+    name: str | None = None
+    meta: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Reader(ABC):
+    """Random access to a whole source, safe to use from several threads.
+
+    `origin` names the source in messages. `labels` that can be read replace the items' own.
+    `label_advice` says how to add labels, and is None for a source that has them.
+    """
+
+    origin: str
+    labels: Labels | None = None
+    label_advice: str | None = None
+    warnings: tuple[str, ...] = ()
+    cheap: bool = False  # whether reading every sample takes little time beside running a model on it
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def read(self, index: int) -> Item: ...
+
+    @abstractmethod
+    def file(self, index: int) -> Path:
+        """The file that holds this sample."""
+
+    def inspect(self, index: int) -> None:
+        """Raise InputError for a fault that shows without reading the whole sample."""
+        return

@@ -1,0 +1,156 @@
+"""Top-k accuracy, macro F1 and agreement with the baseline."""
+
+from typing import Any
+
+import numpy as np
+
+from quantscope.core.arrays import Array
+from quantscope.core.sample import Sample
+from quantscope.metrics.intervals import Statistic, wilson
+from quantscope.metrics.metric import (
+    Metric,
+    NonFinite,
+    Record,
+    ScoreError,
+    Table,
+    as_numbers,
+    mean_of_ratios,
+    overflowed,
+    weighted_totals,
+)
+
+# A record's columns. RANK counts the classes ahead of the label. CLASSES is 0 where the prediction is a bare id.
+RANK, LABEL, PREDICTED, CLASSES = range(4)
+
+
+def class_scores(prediction: Any) -> Array | None:
+    """A vector with one score a class, or a 0-d class id; None if the prediction is not finite."""
+    if isinstance(prediction, NonFinite):
+        return None
+    scores = as_numbers(prediction, "prediction")
+    if overflowed(scores):
+        return None
+    if scores.ndim == 0 and scores.dtype.kind == "f":
+        raise ScoreError(
+            "the prediction is a single score, which has no top class. "
+            "Add a postprocess hook that returns the class id, such as int(score > 0.5)."
+        )
+    # Narrow integers are a quantized model's scores. Wide ones are usually indices, as from TopK.
+    if scores.ndim > 1 or (scores.ndim == 1 and scores.dtype.kind in "iu" and scores.itemsize > 2):
+        raise ScoreError(
+            f"the prediction is {scores.dtype} of shape {list(np.shape(prediction))}, not one score a class. "
+            "Add a postprocess hook that returns a vector of float scores, or the class id."
+        )
+    return scores
+
+
+def class_id(label: Any, classes: int) -> int:
+    """A label as an id below `classes`, unless that is 0 for unknown. A one-hot vector is read as its id."""
+    values = as_numbers(label, "label")
+    if values.ndim == 1 and classes in (0, len(values)) and np.count_nonzero(values) == 1 and values.max() == 1:
+        return int(values.argmax())
+    if values.ndim or not float(values).is_integer():
+        found = f"has shape {list(values.shape)}" if values.ndim else f"is {values}"
+        raise ScoreError(f"the label {found}, which is not a class id. Give a whole number or a name.")
+    if values < 0 or 0 < classes <= int(values):
+        known = f"the model's classes are 0 to {classes - 1}" if classes else "class ids start at 0"
+        raise ScoreError(f"the label is {int(values)}, but {known}. Number the labels as the model does, from 0.")
+    return int(values)
+
+
+def _top_class(scores: Array) -> int:
+    return int(scores.argmax() if scores.ndim else scores)
+
+
+def _record(scores: Array | None, label: int) -> Record:
+    if scores is None:
+        return np.array([[np.nan, label, np.nan, 0]])
+    if scores.ndim == 0:
+        return np.array([[int(scores) != label, label, int(scores), 0]], np.float64)
+    # Coarse codes tie often. The lower id goes first, as in argmax: a tie is no free hit.
+    rank = np.count_nonzero(scores > scores[label]) + np.count_nonzero(scores[:label] == scores[label])
+    return np.array([[rank, label, _top_class(scores), len(scores)]], np.float64)
+
+
+class Classification(Metric):
+    """A metric of one class a sample against its label."""
+
+    bounds = (0.0, 1.0)
+
+    def record(self, prediction: Any, baseline_prediction: Any, sample: Sample) -> Record:
+        scores = class_scores(prediction)
+        return _record(scores, class_id(sample.label, len(scores) if scores is not None and scores.ndim else 0))
+
+    def near_chance(self, table: Table) -> str | None:
+        labels, predicted = table.rows[:, LABEL], table.rows[:, PREDICTED]
+        present, counts = np.unique(labels, return_counts=True)
+        chance = 1 / (table.rows[:, CLASSES].max() or max(2, len(present)))
+        if len(present) > 1:
+            # The accuracy of the same predictions dealt out at random: high where one class dominates both.
+            answers = dict(zip(*np.unique(predicted, return_counts=True), strict=True))
+            dealt = sum(count * answers.get(label, 0) for label, count in zip(present, counts, strict=True))
+            chance = max(chance, dealt / table.samples**2)
+        correct = int(np.count_nonzero(labels == predicted))
+        gain = (correct / table.samples - chance) / (1 - chance)
+        if gain < 0.1 or (gain < 0.3 and wilson(correct, table.samples, 0.95)[0] <= chance):
+            return f"its top-1 accuracy is {correct / table.samples:.3f}, where guessing gives {chance:.3f}"
+        return None
+
+
+class TopK(Classification):
+    def __init__(self, k: int) -> None:
+        self.name, self._k = f"top{k}", k
+
+    def record(self, prediction: Any, baseline_prediction: Any, sample: Sample) -> Record:
+        record = super().record(prediction, baseline_prediction, sample)
+        classes = int(record[0, CLASSES])
+        if self._k > 1 and classes <= self._k and not np.isnan(record[0, RANK]):
+            found = f"the scores of {classes} classes, so it could not miss" if classes else "only a class id"
+            raise ScoreError(f"it needs scores of over {self._k} classes, but has {found}. Remove it from metrics.")
+        return record
+
+    def hits(self, table: Table) -> Array:
+        return table.rows[:, RANK] < self._k
+
+    def statistic(self, table: Table) -> Statistic:
+        return lambda weights: weights @ self.hits(table) / weights.sum(axis=1)
+
+
+class MacroF1(Classification):
+    """The mean F1 score of the classes that occur as a label or as a prediction."""
+
+    name = "f1"
+
+    def statistic(self, table: Table) -> Statistic:
+        classes, positions = np.unique(table.rows[:, [LABEL, PREDICTED]], return_inverse=True)
+        labels, predicted = positions.reshape(-1, 2).T
+        ones = np.ones(table.samples)
+        correct = weighted_totals(table, labels, ones * (labels == predicted), len(classes))
+        labelled = weighted_totals(table, labels, ones, len(classes))
+        answered = weighted_totals(table, predicted, ones, len(classes))
+        return lambda weights: mean_of_ratios(2 * correct(weights), labelled(weights) + answered(weights))
+
+    def unseen_change(self, baseline: Table) -> float:
+        return 1 / baseline.samples
+
+
+class Agreement(Metric):
+    """The share of samples whose top class is the baseline's, which takes the label's place in the record."""
+
+    name = "agreement"
+    needs_labels = False
+    bounds = (0.0, 1.0)
+
+    def record(self, prediction: Any, baseline_prediction: Any, sample: Sample) -> Record:
+        scores, reference = class_scores(prediction), class_scores(baseline_prediction)
+        if reference is None or scores is None:
+            return _record(None, -1 if reference is None else _top_class(reference))
+        if scores.shape != reference.shape:
+            raise ScoreError(f"there are {scores.size} scores, but the baseline has {reference.size}. Check the hook.")
+        return _record(scores, _top_class(reference))
+
+    def hits(self, table: Table) -> Array:
+        return np.asarray(table.rows[:, RANK] == 0)
+
+    def statistic(self, table: Table) -> Statistic:
+        return lambda weights: weights @ self.hits(table) / weights.sum(axis=1)

@@ -1,0 +1,88 @@
+"""A metric that a user wrote, named as `file.py:Class`."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from quantscope.core.arrays import Array
+from quantscope.core.errors import InputError
+from quantscope.core.hooks import call_hook, load_hook, user_code
+from quantscope.core.sample import Sample
+from quantscope.metrics.intervals import Statistic
+from quantscope.metrics.metric import Metric, NonFinite, Record, ScoreError, Table, as_numbers, overflowed
+
+
+class CustomMetric(Metric):
+    """The class has `name`, `direction`, `unit` and `score`, and may have `aggregate` and `needs_labels`.
+
+    A record has one row for each number that `score` returns, so that its width does not depend on the hook.
+    """
+
+    def __init__(self, reference: str) -> None:
+        self._reference = reference
+        factory = load_hook(reference)
+        with user_code(reference, "when created"):
+            instance = factory()
+            name, direction, unit, score, self._aggregate, needs_labels = (
+                getattr(instance, key, None)
+                for key in ("name", "direction", "unit", "score", "aggregate", "needs_labels")
+            )
+        if not isinstance(name, str) or not re.fullmatch(r"\w[\w .@%+-]*", name):
+            raise InputError(f"The metric {reference} needs a plain name. In the class, write: name = 'my_metric'")
+        if direction not in ("higher", "lower"):
+            raise InputError(
+                f"The metric {reference} must say which way is better. Give it direction = 'higher' or 'lower'"
+            )
+        if not isinstance(unit, str):
+            raise InputError(f"The metric {reference} needs a unit, which may be empty. In the class, write: unit = ''")
+        if not callable(score):
+            raise InputError(f"The metric {reference} needs a method score(self, prediction, sample). Add it.")
+        self.name, self.unit, self._score = name, unit, score
+        self.higher_is_better, self.needs_labels = direction == "higher", bool(needs_labels)
+
+    def record(self, prediction: Any, baseline_prediction: Any, sample: Sample) -> Record:
+        if isinstance(prediction, NonFinite) or (isinstance(prediction, np.ndarray) and overflowed(prediction)):
+            return np.full((1, 1), np.nan)
+        result = call_hook(self._reference, self._score, prediction, sample, sample=sample.id)
+        numbers = as_numbers(result, "result of its score method").astype(np.float64).reshape(-1, 1)
+        if len(numbers) > 1 and self._aggregate is None:
+            raise ScoreError(
+                f"score returned {len(numbers)} numbers. Return one, or add aggregate(self, scores, weights)."
+            )
+        return np.where(np.isfinite(numbers), numbers, np.nan)
+
+    def hits(self, table: Table) -> Array | None:
+        # A mean of zeros and ones is a proportion, for which a bootstrap would be too sure of itself.
+        if self._aggregate is None and np.isin(table.rows, (0, 1)).all():
+            return np.asarray(table.rows[:, 0] == 1)
+        return None
+
+    def statistic(self, table: Table) -> Statistic:
+        if len(set(np.bincount(table.owners).tolist())) > 1:
+            raise InputError(f"The metric {self._reference} must return equally many numbers for every sample.")
+        scores = table.rows.reshape(table.samples, -1)
+        if (aggregate := self._aggregate) is None:
+            return lambda weights: (weights * scores[:, 0]).sum(axis=1) / weights.sum(axis=1)
+
+        def figure(weights: Array) -> Array:
+            with user_code(self._reference, "in aggregate"), np.errstate(divide="ignore", invalid="ignore"):
+                return np.array([float(aggregate(scores.copy(), row.copy())) for row in weights])
+
+        self._check_weights_count(scores, figure)
+        return figure
+
+    def _check_weights_count(self, scores: Array, figure: Statistic) -> None:
+        """An aggregate that ignores its weights would give intervals of zero width."""
+        weights = np.arange(len(scores)) % 3
+        if self._aggregate is None or len(scores) < 3:
+            return
+        weighted = figure(weights[None].astype(np.float64))[0]
+        repeated = np.repeat(scores, weights, axis=0)
+        with user_code(self._reference, "in aggregate"), np.errstate(divide="ignore", invalid="ignore"):
+            expected = float(self._aggregate(repeated, np.ones(len(repeated))))
+        if not np.isclose(weighted, expected, rtol=1e-5, atol=1e-12, equal_nan=True):
+            raise InputError(
+                f"The aggregate method of {self._reference} does not follow its weights: it gives {weighted:g} with "
+                f"weights, and {expected:g} with the samples repeated as often. Count sample i weights[i] times."
+            )

@@ -1,0 +1,118 @@
+"""What every metric provides."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from quantscope.core.arrays import Array
+from quantscope.core.sample import Sample
+from quantscope.metrics.intervals import Statistic
+
+Record = Array
+"""One sample's result: float64, [rows, columns]. A sample whose prediction is not finite has a NaN in it."""
+
+
+class NonFinite:
+    """The prediction for outputs that hold NaN or have overflowed."""
+
+
+class ScoreError(Exception):
+    """A prediction or a label does not suit a metric. The caller adds the metric's name and the sample's id."""
+
+
+@dataclass(frozen=True)
+class Table:
+    """The records of one metric and run, end to end. `owners[i]` is the position of the sample that row i is from."""
+
+    rows: Array
+    owners: Array
+    samples: int
+
+    @classmethod
+    def of(cls, records: Sequence[Record]) -> Self:
+        owners = np.repeat(np.arange(len(records)), [len(record) for record in records])
+        return cls(np.concatenate(records), owners, len(records))
+
+    @property
+    def nonfinite(self) -> int:
+        return len(np.unique(self.owners[np.isnan(self.rows).any(axis=1)]))
+
+
+class Metric(ABC):
+    """A figure that is computed from small per-sample records, under any weighting of the samples."""
+
+    name: str
+    higher_is_better = True
+    unit = ""
+    needs_labels = True
+    bounds = (-math.inf, math.inf)
+
+    @property
+    def record_kind(self) -> str:
+        """Metrics of one kind have the same records."""
+        return self.name
+
+    @abstractmethod
+    def record(self, prediction: Any, baseline_prediction: Any, sample: Sample) -> Record: ...
+
+    @abstractmethod
+    def statistic(self, table: Table) -> Statistic: ...
+
+    def value(self, table: Table) -> float | None:
+        if (hits := self.hits(table)) is not None:
+            return float(hits.mean())
+        if table.nonfinite:
+            return None
+        figure = float(self.statistic(table)(np.ones((1, table.samples)))[0])
+        return figure if math.isfinite(figure) else None
+
+    def hits(self, table: Table) -> Array | None:
+        """For a proportion, whether each sample succeeded."""
+        return None
+
+    def resamples(self, samples: int) -> int:
+        return 2000 if samples <= 10_000 else 1000
+
+    def unseen_change(self, baseline: Table) -> float:
+        """How far one more sample could move a figure of all-or-nothing results, which no resample shows."""
+        return 0.0
+
+    def near_chance(self, table: Table) -> str | None:
+        """The evidence that a model does no better than guessing, as the end of a sentence about it."""
+        return None
+
+
+def as_numbers(value: Any, role: str) -> Array:
+    """A prediction or a label as an array without its axes of size 1."""
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise ScoreError(f"the {role} is not an array of numbers ({error}).") from error
+    if array.dtype.kind not in "biuf" or not array.size:
+        found = "an empty array" if not array.size else f"of type {type(value).__name__}"
+        raise ScoreError(f"the {role} must be a number or an array of numbers, but is {found}.")
+    return array.squeeze()
+
+
+def overflowed(scores: Array) -> bool:
+    """Whether scores cannot be ranked. Minus infinity can: it is how a masked class is written."""
+    return scores.dtype.kind == "f" and scores.size > 0 and not np.isfinite(scores.max())
+
+
+def weighted_totals(table: Table, groups: Array, values: Array, size: int) -> Statistic:
+    """A function from weights to each group's weighted sum of the rows' values, as [resamples, size]."""
+    from scipy.sparse import csr_array
+
+    matrix = csr_array((values, (groups, table.owners)), shape=(size, table.samples))
+    return lambda weights: np.asarray(matrix @ weights.T).T
+
+
+def mean_of_ratios(numerators: Array, denominators: Array) -> Array:
+    """The mean along the last axis, over the entries that have a denominator."""
+    present = denominators > 0
+    with np.errstate(invalid="ignore"):
+        return np.asarray((numerators / np.where(present, denominators, 1)).sum(axis=-1) / present.sum(axis=-1))

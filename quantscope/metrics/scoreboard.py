@@ -1,0 +1,192 @@
+"""From per-sample records to figures and intervals. None of it needs the data or the model."""
+
+import hashlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from quantscope.core.arrays import Array
+from quantscope.core.errors import InputError, nearest
+from quantscope.core.metric_result import MetricResult
+from quantscope.metrics import intervals
+from quantscope.metrics.classification import Agreement, MacroF1, TopK
+from quantscope.metrics.custom import CustomMetric
+from quantscope.metrics.detection import MeanAveragePrecision
+from quantscope.metrics.intervals import Interval
+from quantscope.metrics.metric import Metric, Record, Table
+from quantscope.metrics.regression import MeanError, Psnr
+from quantscope.metrics.segmentation import MeanIou
+
+Records = Sequence[Mapping[str, Record]]
+"""One run's results: for each sample in order, a record by metric name."""
+
+BUILT_IN: Mapping[str, Callable[[], Metric]] = {
+    "top1": lambda: TopK(1),
+    "top5": lambda: TopK(5),
+    "f1": MacroF1,
+    "map": lambda: MeanAveragePrecision("map"),
+    "map50": lambda: MeanAveragePrecision("map50"),
+    "miou": MeanIou,
+    "psnr": Psnr,
+    "mae": lambda: MeanError("mae"),
+    "rmse": lambda: MeanError("rmse"),
+    "agreement": Agreement,
+}
+
+
+class Scoreboard:
+    """The metrics that a config names. `metrics` holds them by the name that reports and rules use."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.metrics: dict[str, Metric] = {}
+        for name in dict.fromkeys(names):
+            metric = _create(name)
+            if metric.name in self.metrics or (name not in BUILT_IN and metric.name in BUILT_IN):
+                raise InputError(f"The metric {name} is named {metric.name!r}, as another is. Give it its own name.")
+            self.metrics[metric.name] = metric
+        self._resampled: dict[tuple[str, int, bytes], Array] = {}
+
+    def values(self, records: Records) -> dict[str, float | None]:
+        """The baseline's figures. Its agreement with itself is left out."""
+        return {
+            name: metric.value(_table(records, name)) if records else None
+            for name, metric in self.metrics.items()
+            if not isinstance(metric, Agreement)
+        }
+
+    def summarize(
+        self, records: Records, baseline_records: Records, confidence: float = 0.95, seed: int = 0
+    ) -> dict[str, MetricResult]:
+        """A run's figures, and their changes from the baseline's on the same samples."""
+        results = {}
+        for name, metric in self.metrics.items():
+            if not records:
+                results[name] = MetricResult(value=None, delta=None, delta_ci=None, samples=0, enough_samples=False)
+                continue
+            run, baseline = _pair(records, baseline_records, name)
+            value = metric.value(run)
+            reference = 1.0 if isinstance(metric, Agreement) else metric.value(baseline)
+            proportion = metric.hits(run) is not None and metric.hits(baseline) is not None
+            results[name] = MetricResult(
+                value=value,
+                delta=None if value is None or reference is None else value - reference,
+                delta_ci=self._interval(metric, run, baseline, 1.0, confidence, seed),
+                samples=run.samples,
+                value_ci=self._interval(metric, run, baseline, 0.0, confidence, seed),
+                confidence=confidence,
+                interval="score" if proportion else "bootstrap",
+                enough_samples=proportion or run.samples >= intervals.MIN_BOOTSTRAP_SAMPLES,
+                higher_is_better=metric.higher_is_better,
+                unit=metric.unit,
+                nonfinite=run.nonfinite,
+            )
+        return results
+
+    def interval(
+        self,
+        name: str,
+        records: Records,
+        baseline_records: Records,
+        k: float = 1.0,
+        confidence: float = 0.95,
+        seed: int = 0,
+    ) -> Interval | None:
+        """The paired interval for `run - k * baseline`, with k of 0 or more; None where either is undefined."""
+        if not records:
+            return None
+        return self._interval(self.metrics[name], *_pair(records, baseline_records, name), k, confidence, seed)
+
+    def near_chance(self, baseline_records: Records) -> str | None:
+        """A warning, if the baseline is too poor for a change from it to mean anything."""
+        for name, metric in self.metrics.items() if baseline_records else ():
+            table = _table(baseline_records, name)
+            if table.nonfinite:
+                return (
+                    f"The baseline's {name} is unreliable: its result is not finite on {table.nonfinite} of "
+                    f"{table.samples} samples. Check the preprocessing and the model."
+                )
+            if metric.value(table) is None:
+                return f"The baseline's {name} is undefined on these samples. Check that the labels hold something."
+            if evidence := metric.near_chance(table):
+                return (
+                    f"The baseline is near chance: {evidence}. That nearly always means wrong preprocessing "
+                    "(divide, mean, std, color, layout) or labels in another order than the model's classes."
+                )
+        return None
+
+    def to_arrays(self, records: Records) -> dict[str, Array]:
+        """Plain arrays for an .npz file: each metric's rows, and how many of them each sample has."""
+        arrays = {}
+        for name in self._stored_names().values() if records else ():
+            arrays[f"{name}.rows"] = np.concatenate([record[name] for record in records])
+            arrays[f"{name}.counts"] = np.array([len(record[name]) for record in records], np.int64)
+        return arrays
+
+    def from_arrays(self, arrays: Mapping[str, Array]) -> list[dict[str, Record]]:
+        """The records that `to_arrays` was given."""
+        by_kind = {}
+        for kind, name in self._stored_names().items():
+            if f"{name}.rows" not in arrays or f"{name}.counts" not in arrays:
+                raise InputError(f"The saved result has no records for the metric {name}. Run eval again with it.")
+            by_kind[kind] = np.split(arrays[f"{name}.rows"], np.cumsum(arrays[f"{name}.counts"])[:-1])
+        columns = [by_kind[metric.record_kind] for metric in self.metrics.values()]
+        return [dict(zip(self.metrics, records, strict=True)) for records in zip(*columns, strict=True)]
+
+    def _stored_names(self) -> dict[str, str]:
+        """For each kind of record, one metric that has it."""
+        return {metric.record_kind: name for name, metric in sorted(self.metrics.items())}
+
+    def _interval(
+        self, metric: Metric, run: Table, baseline: Table, k: float, confidence: float, seed: int
+    ) -> Interval | None:
+        hits, baseline_hits = metric.hits(run), metric.hits(baseline)
+        if hits is not None and baseline_hits is not None:
+            if k == 0 or isinstance(metric, Agreement):  # the baseline's agreement is 1 by definition
+                low, high = intervals.wilson(int(hits.sum()), run.samples, confidence)
+                return low - k, high - k
+            neither, baseline_only, run_only, both = np.bincount(2 * hits + baseline_hits, minlength=4).tolist()
+            return intervals.tango(both, run_only, baseline_only, neither, confidence, k)
+        value, reference = metric.value(run), metric.value(baseline) if k else 0.0
+        if value is None or reference is None or run.samples < 2:
+            return None
+        resampled = self._resample(metric, run, seed) - (k * self._resample(metric, baseline, seed) if k else 0)
+        estimate = value - k * reference
+        if (span := intervals.bootstrap_interval(estimate, resampled, confidence)) is None:
+            return None
+        # With none seen in a sample, this many are still within the confidence (the rule of three, two-sided).
+        floor = -math.log((1 - confidence) / 2) * metric.unseen_change(baseline)
+        low, high = min(span[0], estimate - floor), max(span[1], estimate + floor)
+        least, most = metric.bounds
+        return (max(low, least - k * most), min(high, most - k * least)) if k else (max(low, least), min(high, most))
+
+    def _resample(self, metric: Metric, table: Table, seed: int) -> Array:
+        """Kept by content, since every run and rule needs the baseline's again."""
+        digest = hashlib.sha256(np.ascontiguousarray(table.rows).reshape(-1).data)
+        digest.update(np.append(table.owners, table.samples).data)
+        key = (metric.name, seed, digest.digest())
+        if key not in self._resampled:
+            resamples = metric.resamples(table.samples)
+            self._resampled[key] = intervals.resample(metric.statistic(table), table.samples, resamples, seed)
+        return self._resampled[key]
+
+
+def _create(name: str) -> Metric:
+    if name in BUILT_IN:
+        return BUILT_IN[name]()
+    if name.rpartition(":")[0].endswith(".py"):
+        return CustomMetric(name)
+    raise InputError(
+        f"There is no metric {name!r}. Did you mean {nearest(name, BUILT_IN)}? "
+        f"Choose from {', '.join(BUILT_IN)}, or name your own as file.py:Class."
+    )
+
+
+def _table(records: Records, name: str) -> Table:
+    return Table.of([record[name] for record in records])
+
+
+def _pair(records: Records, baseline_records: Records, name: str) -> tuple[Table, Table]:
+    if len(records) != len(baseline_records):
+        raise ValueError(f"the run has {len(records)} records and the baseline {len(baseline_records)}")
+    return _table(records, name), _table(baseline_records, name)
