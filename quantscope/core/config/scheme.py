@@ -1,0 +1,100 @@
+"""The `schemes` section: how a model is quantized, as a whole and layer by layer."""
+
+from typing import Any, Literal, Self, TypeAlias
+
+from pydantic import Field, ValidationInfo, field_validator, model_validator
+
+from quantscope.core.config.section import Number, Section, existing_path
+from quantscope.core.precision import PrecisionName
+
+EngineName: TypeAlias = Literal["auto", "onnxruntime", "tvm"]
+
+
+class WeightCalibration(Section):
+    """How a range is chosen from values. `mse` alone is short for `{method: mse}`."""
+
+    method: Literal["minmax", "percentile", "mse"] = "minmax"
+    percentile: Number | None = Field(None, gt=50, le=100)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            value = {"method": value}
+        if isinstance(value, dict) and value.get("percentile") is not None:
+            value = {"method": "percentile", **value}
+            if value["method"] != "percentile":
+                raise ValueError(f"`percentile` has no effect with method {value['method']}. Remove one of the two")
+        elif isinstance(value, dict) and value.get("method") == "percentile":
+            value = {**value, "percentile": 99.99}
+        return value
+
+
+class Calibration(WeightCalibration):
+    method: Literal["minmax", "percentile", "mse", "entropy"] = "minmax"  # type: ignore[assignment]
+
+
+class LayerOptions(Section):
+    """What a scheme sets for all layers, and a rule for some. None leaves a setting as it is."""
+
+    precision: PrecisionName | None = None
+    activations: Literal["int8", "int16"] | None = None
+    weights: Literal["int8", "int16"] | None = None
+    per_channel: bool | None = None
+    calibration: Calibration | None = None
+    weight_calibration: WeightCalibration | None = None
+
+    def given(self) -> dict[str, Any]:
+        """The options that this scheme or rule sets."""
+        values = {key: getattr(self, key) for key in LayerOptions.model_fields}
+        return {key: value for key, value in values.items() if value is not None}
+
+
+class Rule(LayerOptions):
+    """Options for the layers that `match` and `op` select; with both, a layer must meet both."""
+
+    match: str | None = None
+    op: str | None = None
+    range: tuple[Number, Number] | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.match is None and self.op is None:
+            raise ValueError("a rule needs `match` (a name or glob) or `op` (an operator) to select its layers")
+        if not self.given():
+            raise ValueError("this rule changes nothing. Add a setting, such as `precision: int16`")
+        if self.range and self.range[0] >= self.range[1]:
+            raise ValueError(f"range {list(self.range)} is empty. Write it as [low, high]")
+        return self
+
+    def given(self) -> dict[str, Any]:
+        return super().given() | ({"range": self.range} if self.range else {})
+
+
+class Scheme(LayerOptions):
+    engine: EngineName | None = None
+    encodings: str | None = None
+    layers: tuple[Rule, ...] = ()
+
+    @field_validator("encodings")
+    @classmethod
+    def _locate_encodings(cls, value: str | None, info: ValidationInfo) -> str | None:
+        return value if value in (None, "model") else str(existing_path(str(value), info))
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_defaults(cls, value: Any) -> Any:
+        if isinstance(value, dict) and value.get("encodings") is None:
+            return {"calibration": "minmax", "weight_calibration": "minmax", **value}
+        return value
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.encodings is None and self.precision is None:
+            raise ValueError("a scheme needs `precision` (such as int8), or `encodings` for scales that exist already")
+        if self.encodings is not None and self.given():
+            raise ValueError(
+                f"`{next(iter(self.given()))}` has no effect beside `encodings`, which fixes every scale. "
+                "Remove it, or move it into a rule under `layers`"
+            )
+        return self

@@ -1,0 +1,275 @@
+"""Mergeable sums from which every figure of a comparison follows.
+
+With r the baseline and x the dequantized run, pooled over samples in float64:
+
+    sqnr_db = 10 log10(sum r^2 / sum (r - x)^2)        cosine = sum r x / sqrt(sum r^2 sum x^2)
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from quantscope.core.arrays import Array
+from quantscope.core.distribution import padded
+from quantscope.core.encoding import Encoding
+from quantscope.core.trace import Tensor
+
+EXACT_DB = 300.0
+MIN_CHANNEL_VALUES = 100
+# Temporaries of this many float64 values stay in a core's cache.
+_BLOCK = 2**15
+
+Status: TypeAlias = Literal["ok", "exact", "nonfinite", "zero_reference", "shape_mismatch", "data_dependent"]
+
+
+def decibels(signal: float, noise: float) -> float | None:
+    """The ratio of two powers, where 300 means exact. None without a signal, or if either power is not finite."""
+    if not (signal > 0 and math.isfinite(signal) and math.isfinite(noise)):
+        return None
+    return min(EXACT_DB, 10 * (math.log10(signal) - math.log10(noise))) if noise else EXACT_DB
+
+
+def left_out(reference: Array, mask_level: float | None) -> Array | None:
+    """Where the baseline is not finite or holds a mask constant; None if that is nowhere."""
+    excluded = ~np.isfinite(reference)
+    if mask_level is not None:
+        excluded |= reference <= mask_level
+    return excluded if excluded.any() else None
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """A value is within the band if |x - r| <= atol + rtol |r|."""
+
+    rtol: float = 0.1
+    atol: float = 0.0
+
+
+@dataclass
+class Powers:
+    """Signal and noise alone, where SQNR is the only figure wanted."""
+
+    signal: float = 0.0
+    noise: float = 0.0
+
+    def update(self, reference: Array, values: Array, excluded: Array | None = None) -> None:
+        if reference.shape != values.shape:
+            self.noise = math.nan
+            return
+        if excluded is not None:
+            reference, values = reference[~excluded], values[~excluded]
+        reference, values = reference.ravel(), values.ravel()
+        with np.errstate(invalid="ignore", over="ignore"):
+            for start in range(0, reference.size, _BLOCK):
+                block = reference[start : start + _BLOCK].astype(np.float64)
+                self.signal += float(np.einsum("i,i", block, block))
+                block -= values[start : start + _BLOCK]
+                self.noise += float(np.einsum("i,i", block, block))
+
+    def merge(self, other: "Powers") -> None:
+        self.signal += other.signal
+        self.noise += other.noise
+
+    @property
+    def sqnr_db(self) -> float | None:
+        return decibels(self.signal, self.noise)
+
+
+@dataclass
+class ErrorStatistics:
+    """One tensor of one run against the baseline. Counts are of elements, but for `samples` and `misshapen`."""
+
+    samples: int = 0
+    misshapen: int = 0
+    elements: int = 0
+    masked: int = 0
+    nonfinite: int = 0
+    equal: int = 0
+    within: int = 0
+    within_if_rounded: int = 0
+    clipped: int = 0
+    product: float = 0.0
+    run_power: float = 0.0
+    max_error: float = 0.0
+    is_integer: bool = False
+    channel_signal: Array = field(default_factory=lambda: np.zeros(0))
+    channel_noise: Array = field(default_factory=lambda: np.zeros(0))
+    channel_values: Array = field(default_factory=lambda: np.zeros(0))
+
+    def update(
+        self,
+        reference: Array,
+        tensor: Tensor,
+        tolerance: Tolerance = Tolerance(),
+        axis: int | None = None,
+        mask_level: float | None = None,
+    ) -> None:
+        """Add one sample. `axis` is the channel axis."""
+        self.samples += 1
+        self.is_integer = reference.dtype.kind != "f"
+        if reference.shape != tensor.codes.shape:
+            self.misshapen += 1
+            self.elements += max(reference.size, tensor.codes.size)
+            return
+        self.elements += reference.size
+        if self.is_integer:
+            self.equal += int(np.count_nonzero(reference == tensor.dequantize()))
+        elif reference.size:
+            self._update_real(reference, tensor, tolerance, axis, mask_level)
+
+    def _update_real(
+        self, reference: Array, tensor: Tensor, tolerance: Tolerance, axis: int | None, mask_level: float | None
+    ) -> None:
+        encoding = tensor.encoding or Encoding.of(tensor.codes.dtype)
+        shape = reference.shape
+        if axis is None or axis >= len(shape):
+            layout = (1, 1, reference.size)
+        else:
+            layout = (math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))
+        arrays = [reference.reshape(layout), tensor.codes.reshape(layout)]
+        for part in encoding.broadcast(len(shape)):
+            arrays.append(np.broadcast_to(part, shape).reshape(layout) if part.ndim else part.astype(np.float64))
+        sums = np.zeros((3, layout[1]))
+        with np.errstate(invalid="ignore", over="ignore"):
+            for block in _blocks(layout):
+                parts = (part[block] if part.ndim else part for part in arrays)
+                sums[:, block[1]] += self._update_block(
+                    *parts, encoding=encoding, tolerance=tolerance, mask_level=mask_level
+                )
+        self._add_channels(*sums)
+
+    def _update_block(
+        self,
+        reference: Array,
+        codes: Array,
+        scale: Array,
+        zero_point: Array,
+        *,
+        encoding: Encoding,
+        tolerance: Tolerance,
+        mask_level: float | None,
+    ) -> tuple[Array, Array, Array]:
+        """Returns each channel's signal power, noise power and count of non-zero baseline values."""
+        r = reference.astype(np.float64)
+        x = codes.astype(np.float64)
+        x -= zero_point
+        x *= scale
+        excluded = left_out(reference, mask_level)
+        masked = 0 if excluded is None else int(np.count_nonzero(excluded))
+        if masked:
+            # Zero against zero adds to no sum, and is taken off the counts below.
+            r[excluded] = x[excluded] = 0
+        self.masked += masked
+        if not encoding.is_integer:
+            self.nonfinite += x.size - int(np.count_nonzero(np.isfinite(x)))
+        self.product += float(np.einsum("pcq,pcq", r, x))
+        self.run_power += float(np.einsum("pcq,pcq", x, x))
+
+        band = np.abs(r)
+        band *= tolerance.rtol
+        band += tolerance.atol
+        error = np.abs(np.subtract(x, r, out=x), out=x)
+        self.within += int(np.count_nonzero(error <= band)) - masked
+        self.max_error = max(self.max_error, float(error.max()))
+        noise = np.einsum("pcq,pcq->c", error, error)
+
+        rounded, clipped = _nearest_encodable(r, scale, zero_point, encoding)
+        rounded -= r
+        self.within_if_rounded += int(np.count_nonzero(np.abs(rounded, out=rounded) <= band)) - masked
+        self.clipped += clipped
+        return np.einsum("pcq,pcq->c", r, r), noise, (r != 0).sum(axis=(0, 2), dtype=np.int32)
+
+    def _add_channels(self, signal: Array, noise: Array, values: Array) -> None:
+        self.channel_signal = np.add(*padded(self.channel_signal, signal, 0))
+        self.channel_noise = np.add(*padded(self.channel_noise, noise, 0))
+        self.channel_values = np.add(*padded(self.channel_values, values, 0))
+
+    def merge(self, other: "ErrorStatistics") -> None:
+        for name in _SUMS:
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        self.max_error = max(self.max_error, other.max_error)
+        self.is_integer |= other.is_integer
+        self._add_channels(other.channel_signal, other.channel_noise, other.channel_values)
+
+    @property
+    def signal(self) -> float:
+        return float(self.channel_signal.sum())
+
+    @property
+    def noise(self) -> float:
+        return float(self.channel_noise.sum())
+
+    @property
+    def status(self) -> Status:
+        if self.misshapen:
+            return "shape_mismatch"
+        if self.nonfinite:
+            return "nonfinite"
+        if self.is_integer and self.elements:
+            return "exact" if self.equal == self.elements else "ok"
+        if not self.signal:
+            return "zero_reference"
+        return "ok" if self.noise else "exact"
+
+    @property
+    def sqnr_db(self) -> float | None:
+        return None if self.misshapen else decibels(self.signal, self.noise)
+
+    @property
+    def cosine(self) -> float | None:
+        if self.sqnr_db is None or not self.run_power:
+            return None
+        return max(-1.0, min(1.0, self.product / math.sqrt(self.signal) / math.sqrt(self.run_power)))
+
+    @property
+    def channel_sqnr_db(self) -> list[float | None]:
+        """None for a channel with too few non-zero baseline values to judge."""
+        channels = zip(self.channel_signal, self.channel_noise, self.channel_values, strict=True)
+        return [decibels(signal, noise) if values >= MIN_CHANNEL_VALUES else None for signal, noise, values in channels]
+
+    @property
+    def worst_channel(self) -> tuple[int, float] | None:
+        """Its index and its SQNR."""
+        judged = [(index, figure) for index, figure in enumerate(self.channel_sqnr_db) if figure is not None]
+        return min(judged, key=lambda channel: channel[1]) if judged and self.sqnr_db is not None else None
+
+    @property
+    def max_abs_error(self) -> float | None:
+        return self.max_error if self.percent(0) is not None and not self.nonfinite else None
+
+    def percent(self, count: int) -> float | None:
+        """A count as a share of the real values that were compared."""
+        compared = self.elements - self.masked
+        return 100 * count / compared if compared and not (self.misshapen or self.is_integer) else None
+
+
+_SUMS = [item.name for item in fields(ErrorStatistics) if item.type in (int, float) and item.name != "max_error"]
+
+
+def _blocks(layout: tuple[int, int, int]) -> Iterator[tuple[slice, slice, slice]]:
+    """Slices that cover a (before, channels, after) array in pieces of about `_BLOCK` elements."""
+    before, channels, after = layout
+    after_step = min(after, _BLOCK)
+    channel_step = min(channels, _BLOCK // after_step)
+    before_step = _BLOCK // (after_step * channel_step)
+    for i in range(0, before, before_step):
+        for j in range(0, channels, channel_step):
+            for k in range(0, after, after_step):
+                yield slice(i, i + before_step), slice(j, j + channel_step), slice(k, k + after_step)
+
+
+def _nearest_encodable(r: Array, scale: Array, zero_point: Array, encoding: Encoding) -> tuple[Array, int]:
+    """The baseline rounded to an encoding, and how many of its values lie beyond the encoding's range."""
+    steps = r / scale
+    if not encoding.is_integer:
+        rounded = steps.astype(encoding.dtype).astype(np.float64)
+        return rounded * scale, int(np.count_nonzero(np.isinf(rounded)))
+    low, high = (float(code) - zero_point for code in encoding.code_range)
+    np.rint(steps, out=steps)
+    kept = np.clip(steps, low, high)
+    clipped = int(np.count_nonzero(kept != steps))
+    kept *= scale
+    return kept, clipped
