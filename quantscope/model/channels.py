@@ -1,0 +1,64 @@
+"""The channel axis of each tensor: that of the node that made it, followed through layout changes."""
+
+import math
+from collections.abc import Mapping
+
+from quantscope.core.arrays import Shape
+from quantscope.model import operators
+from quantscope.model.graph import Graph, Node
+
+_CHANNELS_FIRST = operators.POOLS | {"Conv", "ConvTranspose", "DepthToSpace", "SpaceToDepth", "Gemm", "LRN"}
+_CHANNELS_FIRST |= {"BatchNormalization", "InstanceNormalization", "GroupNormalization", "RoiAlign", "GridSample"}
+
+
+def find_channel_axes(graph: Graph, shapes: Mapping[str, Shape]) -> dict[str, int | None]:
+    """None for a scalar."""
+    axes = {spec.name: _input_axis(spec.name, graph, shapes) for spec in graph.inputs if spec.name in shapes}
+    for node in graph.nodes:
+        for name in node.writes:
+            if name in shapes:
+                axis = _output_axis(node, shapes[name], shapes, axes) if shapes[name] else None
+                axes[name] = _usual_axis(shapes[name]) if axis is None else axis % len(shapes[name])
+    return axes
+
+
+def _usual_axis(shape: Shape) -> int | None:
+    if len(shape) < 4:
+        return len(shape) - 1 if shape else None
+    return len(shape) - 1 if shape[-1] <= 4 < shape[1] else 1
+
+
+def _input_axis(name: str, graph: Graph, shapes: Mapping[str, Shape]) -> int | None:
+    for node in graph.consumers(name):
+        if node.kind in _CHANNELS_FIRST and len(shapes[name]) > 1:
+            return 1
+        readers = graph.consumers(node.writes[0])
+        if node.kind == "Transpose" and any(reader.kind == "Conv" for reader in readers):
+            return _permutation(node, len(shapes[name]))[1]
+    return _usual_axis(shapes[name])
+
+
+def _permutation(node: Node, rank: int) -> list[int]:
+    return list(node.attribute("perm") or reversed(range(rank)))
+
+
+def _output_axis(node: Node, shape: Shape, shapes: Mapping[str, Shape], axes: Mapping[str, int | None]) -> int | None:
+    if node.kind in _CHANNELS_FIRST:
+        return 1
+    if node.kind == "Concat":
+        return int(node.attribute("axis"))
+    if node.kind == "MatMul":
+        return -1 if node.inputs[1] not in axes or node.inputs[0] in axes or len(shape) < 2 else -2
+    operands = node.inputs if node.kind in operators.ELEMENTWISE else node.inputs[:1]
+    known = [name for name in operands if axes.get(name) is not None]
+    if not known:
+        return -1 if node.kind == "Gather" else None
+    source = max(known, key=lambda name: math.prod(shapes[name]))
+    before, axis = shapes[source], axes[source] or 0
+    if node.kind == "Transpose":
+        return _permutation(node, len(shape)).index(axis)
+    if node.kind in operators.ELEMENTWISE or (len(before) == len(shape) and node.kind not in operators.RESHAPES):
+        return axis - len(before)
+    same_size = [candidate for candidate, size in enumerate(shape) if size == before[axis]]
+    same_stride = [candidate for candidate in same_size if math.prod(shape[candidate:]) == math.prod(before[axis:])]
+    return next(iter(same_stride or (same_size if node.kind not in operators.RESHAPES else [])), None)

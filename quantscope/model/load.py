@@ -1,0 +1,174 @@
+"""Loads a model and normalizes it, checking that it still computes what the file does."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from quantscope.core.arrays import Array, Feed
+from quantscope.core.errors import EngineError, InputError, nearest
+from quantscope.core.sample import InputSpec
+from quantscope.model.graph import Graph
+from quantscope.model.operators import ALREADY_INTEGER, RANDOM
+from quantscope.model.passes.affine import fold_affine
+from quantscope.model.passes.constants import fold_constants
+from quantscope.model.passes.float32 import other_float_types, to_float32
+from quantscope.model.passes.opset import fit_opset_to_runtime, upgrade_opset
+from quantscope.model.passes.qdq import Recorded, is_qdq, strip_qdq
+from quantscope.model.read import read_graph
+from quantscope.model.runner import Runner
+
+# Folding reorders float32 sums, which moves outputs by about 100 dB; a wrong rewrite moves them by far more.
+_SAME_FUNCTION_DB = 60
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """`graph` is the baseline: float32, normalized, and without Q/DQ nodes.
+
+    `inputs` are as the file declares them, and `prepare` turns such a feed into one for `graph`.
+    `recorded` holds the encodings of a model that was QDQ already. `warnings` say how the baseline is not fp32.
+    """
+
+    path: Path
+    files: tuple[Path, ...]
+    inputs: tuple[InputSpec, ...]
+    graph: Graph
+    recorded: Recorded | None
+    warnings: tuple[str, ...]
+    # Tensors that the file has; others were added by a rewrite.
+    original_tensors: frozenset[str]
+    # Pairs of graphs that must agree: before and after rewriting.
+    rewrites: tuple[tuple[Graph, Graph], ...]
+
+    def prepare(self, feed: Feed) -> dict[str, Array]:
+        prepared = {}
+        for declared, spec in zip(self.inputs, self.graph.inputs, strict=True):
+            values = feed[spec.name]
+            if self.recorded and declared.dtype.kind in "iu" and spec.dtype.kind == "f":
+                values = self.recorded.activations[spec.name].dequantize(values)
+            prepared[spec.name] = np.asarray(values, spec.dtype)
+        return prepared
+
+    def verified(self, feeds: Mapping[str, Feed]) -> "Model":
+        """Check normalization on samples, by id. The result no longer holds the file's own copy of the weights."""
+        for before, after in self.rewrites:
+            expected = self._outputs(before, feeds)
+            for (sample, outputs), actual in zip(expected.items(), self._outputs(after, feeds).values(), strict=True):
+                for name in outputs:
+                    if not _agree(outputs[name], actual[name]):
+                        raise EngineError(
+                            f"{self.path}: after upgrading the opset and folding constants and BatchNorm, output "
+                            f"{name!r} differs from the file's own on sample {sample}, so no figure would be right. "
+                            "Export the model with opset 21 and BatchNorm folded, and please report this."
+                        )
+        return replace(self, rewrites=())
+
+    def _outputs(self, graph: Graph, feeds: Mapping[str, Feed]) -> dict[str, dict[str, Array]]:
+        try:
+            runner = Runner(graph, optimize=False)
+        except EngineError as error:
+            raise InputError(f"{self.path}: {error} Export the model with standard ONNX operators.") from error
+        outputs = {}
+        for sample, feed in feeds.items():
+            takes_codes = any(spec.dtype.kind in "iu" and spec not in self.graph.inputs for spec in graph.inputs)
+            fed = {spec.name: np.asarray(feed[spec.name], spec.dtype) for spec in graph.inputs}
+            try:
+                outputs[sample] = runner.run(fed if takes_codes else self.prepare(feed))
+            except EngineError as error:
+                raise InputError(
+                    f"{self.path} does not run on sample {sample}: {error} Check the sample's shapes and values."
+                ) from error
+        return outputs
+
+
+def load_model(path: Path, shapes: Mapping[str, Sequence[int]] | None = None) -> Model:
+    """`shapes` fixes the free dimensions of inputs."""
+    try:
+        return _load(path, shapes or {})
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    except EngineError as error:
+        raise InputError(f"{path}: {error} Export the model with standard ONNX operators.") from error
+
+
+def _load(path: Path, shapes: Mapping[str, Sequence[int]]) -> Model:
+    graph, files = read_graph(path)
+    _refuse_unsupported(graph)
+    declared = replace(graph, inputs=_with_shapes(graph.inputs, shapes))
+    warnings = [
+        f"The model is {name}. The baseline computes in fp32 with its {name} weights."
+        for name in other_float_types(declared).values()
+    ]
+    original = to_float32(fit_opset_to_runtime(declared))
+    graph = fold_constants(upgrade_opset(original), keep_qdq=True)
+    recorded = None
+    rewrites = []
+    if is_qdq(graph):
+        rewrites.append((original, graph))
+        original, recorded = strip_qdq(graph)
+        graph = fold_constants(original)
+    graph = fold_affine(graph, recorded.constants if recorded else ())
+    _refuse_nonfinite_weights(graph)
+    rewrites.append((original, graph))
+    return Model(path, files, declared.inputs, graph, recorded, tuple(warnings), declared.tensor_names, tuple(rewrites))
+
+
+def _refuse_unsupported(graph: Graph) -> None:
+    for node in graph.nodes:
+        if node.kind in ALREADY_INTEGER or node.op.startswith("QLinear"):
+            raise InputError(
+                f"node {node.name!r} is a {node.op}, so the model has no float form to compare with. "
+                "Use the fp32 model, or quantize it in QDQ format."
+            )
+        trains = node.kind == "Dropout" and np.any(graph.constants.get(node.input(2), False))
+        if node.kind in RANDOM or trains:
+            raise InputError(
+                f"node {node.name!r} ({node.op}) draws random numbers, so two runs cannot be compared. "
+                "Export the model in evaluation mode, with any noise as an input."
+            )
+
+
+def _refuse_nonfinite_weights(graph: Graph) -> None:
+    for node in graph.nodes:
+        if node.kind in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
+            for name in node.inputs:
+                if name in graph.constants and not np.isfinite(graph.constants[name]).all():
+                    raise InputError(f"the weights of node {node.name!r} hold NaN or infinity. Export the model again.")
+
+
+def _with_shapes(inputs: tuple[InputSpec, ...], shapes: Mapping[str, Sequence[int]]) -> tuple[InputSpec, ...]:
+    specs = {spec.name: spec for spec in inputs}
+    for name, shape in shapes.items():
+        if name not in specs:
+            raise InputError(f"model.shapes: it has no input {name!r}. Did you mean {nearest(name, specs)!r}?")
+        declared = specs[name].shape
+        fits = declared is None or (
+            len(declared) == len(shape)
+            and all(size == wanted or not isinstance(size, int) for size, wanted in zip(declared, shape, strict=True))
+        )
+        if not fits or any(size < 1 for size in shape):
+            raise InputError(
+                f"model.shapes: input {name!r} is {list(declared or ())}, which {list(shape)} does not fit. "
+                "Give a size above 0 for each dimension, and keep those that the model fixes."
+            )
+        specs[name] = replace(specs[name], shape=tuple(shape))
+    return tuple(specs.values())
+
+
+def _agree(expected: Array, actual: Array) -> bool:
+    if not isinstance(expected, np.ndarray):
+        raise InputError(
+            "An output of the model is a sequence or a map. Export it with tensors as outputs (no ZipMap)."
+        )
+    if expected.shape != actual.shape:
+        return False
+    if expected.dtype.kind != "f":
+        # An index may flip where two scores tie to the last bit.
+        return bool(np.count_nonzero(expected != actual) <= expected.size // 1000)
+    finite = np.isfinite(expected)
+    if not np.array_equal(expected[~finite], actual[~finite], equal_nan=True):
+        return False
+    reference = expected[finite].astype(np.float64)
+    return bool(np.sum((reference - actual[finite]) ** 2) <= np.sum(reference**2) * 10 ** (-_SAME_FUNCTION_DB / 10))

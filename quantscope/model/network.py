@@ -1,0 +1,100 @@
+"""A normalized graph with its layers: what every later stage works on."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from quantscope.core.arrays import Feed, Shape
+from quantscope.core.errors import InputError
+from quantscope.core.target import Target
+from quantscope.model import operators
+from quantscope.model.activations import find_activations, find_data_dependent, find_masks, value_inputs
+from quantscope.model.channels import find_channel_axes
+from quantscope.model.graph import Graph, Node, nested_graphs
+from quantscope.model.layers import Grouping, Layer
+from quantscope.model.load import Model
+from quantscope.model.runner import Runner
+
+
+@dataclass(frozen=True, eq=False)
+class Network:
+    """`shapes` and `dtypes` cover every tensor, as seen on one sample; other samples may have other sizes."""
+
+    graph: Graph
+    layers: tuple[Layer, ...]
+    shapes: Mapping[str, Shape]
+    dtypes: Mapping[str, np.dtype[Any]]
+    aliases: Mapping[str, tuple[str, ...]]
+
+    @cached_property
+    def layer_of(self) -> Mapping[str, Layer]:
+        """The layer that writes each activation, in execution order. Its keys are the tensors that runs hand over."""
+        return {name: layer for layer in self.layers for name in layer.outputs}
+
+    @cached_property
+    def channel_axes(self) -> Mapping[str, int | None]:
+        return find_channel_axes(self.graph, self.shapes)
+
+    @cached_property
+    def mask_levels(self) -> Mapping[str, float]:
+        """For tensors and constants that carry an additive mask: elements at or below the level are masked."""
+        return find_masks(self.graph)
+
+    @cached_property
+    def data_dependent(self) -> frozenset[str]:
+        return find_data_dependent(self.graph)
+
+    @cached_property
+    def float_nodes(self) -> tuple[Node, ...]:
+        """Nodes that compute on real values in float, whatever the scheme."""
+        return tuple(node for node in self.graph.nodes if self._stays_in_float(node))
+
+    def _stays_in_float(self, node: Node) -> bool:
+        if node.kind in operators.UNDERSTOOD:
+            is_double = any(self.dtypes.get(name) == np.dtype(np.float64) for name in node.writes)
+            return is_double and any(math.prod(self.shapes[name]) > 8 for name in node.writes)
+        return any(name in self.layer_of for name in (*value_inputs(node), *node.writes))
+
+    def inner_tensors(self, layer: Layer) -> list[str]:
+        return [name for node in layer.nodes[:-1] for name in node.writes if self.dtypes[name].kind == "f"]
+
+    def macs(self, layer: Layer) -> int:
+        """Multiply-accumulates for one sample. An opaque layer counts one for each of its weights: a lower bound."""
+        if layer.is_opaque:
+            return sum(self._weight_count(node) for node in layer.nodes)
+        if layer.op not in operators.WEIGHTED:
+            return 0
+        node = layer.nodes[0]
+        left, right, result = (self.shapes[name] for name in (*node.inputs[:2], node.outputs[0]))
+        if node.kind == "Conv":
+            return math.prod(result) * math.prod(right[1:])
+        if node.kind == "ConvTranspose":
+            return math.prod(left) * math.prod(right[1:])
+        return math.prod(result) * left[0 if node.attribute("transA", 0) else -1]
+
+    def _weight_count(self, node: Node) -> int:
+        constants = [self.graph.constants[name] for name in node.reads if name in self.graph.constants]
+        bodies = [inner for body in node.bodies for inner in nested_graphs(body)]
+        tensors = [tensor for body in bodies for tensor in body.initializer]
+        tensors += [attribute.t for body in bodies for inner in body.node for attribute in inner.attribute]
+        count = sum(math.prod(tensor.dims) for tensor in tensors if tensor.data_type == tensor.FLOAT)
+        return count + sum(value.size for value in constants if value.dtype.kind == "f")
+
+
+def build_network(model: Model, target: Target, feed: Feed) -> Network:
+    """`feed` is any one prepared sample. It shows types and ranks that shape inference misses."""
+    graph = model.graph
+    values = {**graph.constants, **feed, **Runner(graph.extract(graph.producers), optimize=False).run(feed)}
+    arrays = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
+    shapes = {name: value.shape for name, value in arrays.items()}
+    dtypes = {name: value.dtype for name, value in arrays.items()}
+    quantized = model.recorded.activations if model.recorded else {}
+    activations = find_activations(graph, dtypes) | {name for name in quantized if name in shapes}
+    layers = Grouping(graph, activations, shapes, target.fusions, quantized, model.original_tensors).layers()
+    if not layers:
+        raise InputError(f"{model.path} has no float activations, so there is nothing to quantize. Use the fp32 model.")
+    return Network(graph, layers, shapes, dtypes, model.recorded.aliases if model.recorded else {})

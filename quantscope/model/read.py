@@ -1,0 +1,95 @@
+"""Reading an .onnx file, with its external data, into a `Graph` as it stands."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.inliner
+from google.protobuf.message import DecodeError
+from onnx import numpy_helper
+
+from quantscope.core.arrays import Array
+from quantscope.core.errors import InputError
+from quantscope.model.graph import Graph, nested_graphs
+from quantscope.model.proto import from_proto
+
+OLDEST_OPSET = 7
+
+
+def read_graph(path: Path) -> tuple[Graph, tuple[Path, ...]]:
+    """The graph, and the files that it came from. Error messages leave the model's path to the caller."""
+    model = _parse(path)
+    files = {path: None}
+
+    def read_tensor(tensor: onnx.TensorProto) -> Array:
+        try:
+            if tensor.data_location != onnx.TensorProto.EXTERNAL:
+                return numpy_helper.to_array(tensor)
+            file, values = _read_external(tensor, path.parent)
+        except (ValueError, TypeError, KeyError) as error:
+            raise InputError(f"tensor {tensor.name!r} is damaged ({error}). Copy or export the model again.") from error
+        files[file] = None
+        return values
+
+    if model.functions:
+        model = onnx.inliner.inline_local_functions(model, convert_version=True)
+    for tensor in _tensors_inside_nodes(model.graph):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            tensor.CopyFrom(numpy_helper.from_array(read_tensor(tensor), tensor.name))
+    graph = from_proto(model, read_tensor)
+    if graph.opsets.get("", OLDEST_OPSET) < OLDEST_OPSET:
+        raise InputError(f"opset {graph.opsets['']} is too old. Export the model with opset {OLDEST_OPSET} or later.")
+    if not graph.inputs or not graph.outputs:
+        raise InputError("the graph has no inputs or no outputs. Export the model again.")
+    return replace(graph, opsets={"": OLDEST_OPSET, **graph.opsets}).pruned(), tuple(files)
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"it cannot be read ({error.strerror}). Give the path of an .onnx file.") from error
+    if content.startswith(b"version https://git-lfs"):
+        raise InputError("this is a Git LFS pointer, not the model. Run `git lfs pull`.")
+    not_onnx = InputError("this is not an ONNX model, or it was cut short. Copy it again, or export it to ONNX.")
+    try:
+        model = onnx.ModelProto.FromString(content)
+    except DecodeError as error:
+        raise not_onnx from error
+    if not model.HasField("graph") or not model.opset_import:
+        raise not_onnx
+    return model
+
+
+def _tensors_inside_nodes(main: onnx.GraphProto) -> list[onnx.TensorProto]:
+    """Tensors that stay in protobuf form: those of If and Loop bodies, and attributes."""
+    tensors = []
+    for depth, graph in enumerate(nested_graphs(main)):
+        nodes = [node for node in graph.node if depth or node.op_type != "Constant"]
+        tensors += [attribute.t for node in nodes for attribute in node.attribute if attribute.HasField("t")]
+        tensors += graph.initializer if depth else []
+    return tensors
+
+
+def _read_external(tensor: onnx.TensorProto, folder: Path) -> tuple[Path, Array]:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location, offset = Path(entries["location"]), int(entries.get("offset", 0))
+    if location.is_absolute() or ".." in location.parts:
+        raise InputError(
+            f"its weights are at {location}, outside its folder. Save the model again with them beside it."
+        )
+    file = folder / location
+    if not file.is_file():
+        raise InputError(f"its weights file {file} is missing. Copy it beside the model.")
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+    count = math.prod(tensor.dims)
+    size = int(entries.get("length", count * dtype.itemsize))
+    if file.stat().st_size < offset + size:
+        raise InputError(f"its weights file {file} ends before tensor {tensor.name!r} does. Copy it again.")
+    if size == count * dtype.itemsize:
+        return file, np.fromfile(file, dtype, count, offset=offset).reshape(tuple(tensor.dims))
+    packed = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type)  # several elements a byte
+    packed.raw_data = np.fromfile(file, np.uint8, size, offset=offset).tobytes()
+    return file, numpy_helper.to_array(packed)
