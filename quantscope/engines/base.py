@@ -1,0 +1,26 @@
+"""What every engine provides."""
+
+from typing import Literal, Protocol
+
+from quantscope.core.arrays import Feed
+from quantscope.core.results import Arithmetic
+from quantscope.core.trace import Frame
+
+
+class Engine(Protocol):
+    """Executes one plan. `run` is called from several threads at once, and each call should use one core."""
+
+    @property
+    def name(self) -> Literal["onnxruntime", "tvm"]: ...
+
+    def run(self, feed: Feed, traced: bool) -> Frame:
+        """Run one prepared sample. The frame has the model's outputs and, if `traced`, every layer's."""
+        ...
+
+    def arithmetic(self, layer: str) -> Arithmetic:
+        """How the layer of this name computes: on integers, in float between Q and DQ, or in float."""
+        ...
+
+    def close(self) -> None:
+        """Free its memory and processes."""
+        ...

@@ -1,0 +1,57 @@
+"""What a plan costs to run and to store."""
+
+import math
+
+from quantscope.core.precision import BITS
+from quantscope.model.network import Network
+from quantscope.quant.plan import LayerPlan, Plan
+
+
+def operand_bits(planned: LayerPlan) -> tuple[int, int]:
+    """The widths of the two factors in a layer's multiply-accumulates."""
+    if planned.layer.is_opaque or not planned.layer.nodes:
+        return 32, 32
+    encodings = {**planned.inputs, **{name: tensor.encoding for name, tensor in planned.constants.items()}}
+    left, right = (encodings.get(planned.layer.nodes[0].input(position)) for position in (0, 1))
+    if left and right and left.is_integer and right.is_integer:
+        return left.bits, right.bits
+    bits = 16 if planned.precision.activations == "fp16" else 32
+    return bits, bits
+
+
+def layer_cost(planned: LayerPlan, network: Network) -> int:
+    """MACs x both operands' bits + output elements x bits x 8."""
+    traffic = sum(math.prod(network.shapes[name]) * encoding.bits for name, encoding in planned.outputs.items())
+    return network.macs(planned.layer) * math.prod(operand_bits(planned)) + traffic * 8
+
+
+def all_int8_cost(network: Network) -> int:
+    """An opaque layer multiplies in float even then."""
+    macs = sum(network.macs(layer) * BITS["fp32" if layer.is_opaque else "int8"] ** 2 for layer in network.layers)
+    return macs + sum(math.prod(network.shapes[name]) * 64 for name in network.layer_of)
+
+
+def relative_cost(plan: Plan) -> float:
+    return sum(layer_cost(planned, plan.network) for planned in plan.layers) / all_int8_cost(plan.network)
+
+
+def int8_mac_share(plan: Plan) -> float | None:
+    """None for a model that has no multiply-accumulates."""
+    macs = {planned: plan.network.macs(planned.layer) for planned in plan.layers}
+    narrow = sum(count for planned, count in macs.items() if operand_bits(planned) == (8, 8))
+    return narrow / sum(macs.values()) if any(macs.values()) else None
+
+
+def weight_bytes(plan: Plan) -> int:
+    """The size of all float constants in the form that the plan gives them. Layers that agree on one share it."""
+    constants = plan.network.graph.constants
+    stored: dict[object, int] = {}
+    for planned in plan.layers:
+        for name in (name for node in planned.layer.nodes for name in node.reads):
+            if tensor := planned.constants.get(name):
+                stored[name, tensor.encoding] = tensor.codes.nbytes
+            elif name in constants and constants[name].dtype.kind == "f":
+                stored[name] = constants[name].nbytes
+        if bodies := [body for node in planned.layer.nodes for body in node.bodies]:
+            stored[planned] = sum(body.ByteSize() for body in bodies)
+    return sum(stored.values())

@@ -1,0 +1,146 @@
+"""Quantizes one layer's weights, bias and constant operands."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from quantscope.core.arrays import Array
+from quantscope.core.config.scheme import WeightCalibration
+from quantscope.core.distribution import Distribution
+from quantscope.core.encoding import FP16, Encoding
+from quantscope.core.precision import BITS, Precision
+from quantscope.core.target import Target
+from quantscope.core.trace import Tensor
+from quantscope.model import operators
+from quantscope.model.activations import value_inputs
+from quantscope.model.layers import Layer
+from quantscope.model.network import Network
+from quantscope.quant.grid import Grid
+from quantscope.quant.ranges import activation_range, weight_limits
+from quantscope.quant.settings import LayerSettings
+
+_ALL_ZERO_LIMIT = 2.0**-10
+# One bit short of 64, so that bias and products together fit an int64.
+_WIDE_BIAS_BITS = 63
+
+
+def integer_constants(
+    layer: Layer, settings: LayerSettings, inputs: Mapping[str, Encoding], network: Network, target: Target
+) -> tuple[dict[str, Tensor], int]:
+    """The layer's constants as codes, and how many weight scales were widened for the bias."""
+    assert settings.precision
+    values = network.graph.constants
+    weight_bits, activation_bits = BITS[settings.precision.weights], BITS[settings.precision.activations]
+    if layer.op not in operators.WEIGHTED:
+        constants = {
+            name: _like_activation(values[name], activation_bits, target) for name in _operands(layer, network)
+        }
+        if layer.weight:
+            constants[layer.weight] = _like_activation(
+                values[layer.weight], weight_bits, target, settings.weight_calibration
+            )
+        return constants, 0
+
+    constants, widened = {}, 0
+    if layer.weight:
+        grid = Grid.for_weights(target, weight_bits)
+        encoding = _weight_encoding(
+            values[layer.weight], layer.weight_axis if settings.per_channel else None, settings, grid
+        )
+        encoding, widened = _widened_for_bias(layer, encoding, inputs, network, target)
+        last = encoding.code_range[1]
+        constants[layer.weight] = Tensor(np.maximum(encoding.quantize(values[layer.weight]), -last), encoding)
+    return constants | quantize_bias(layer, inputs, constants, network, target), widened
+
+
+def half_constants(layer: Layer, precision: Precision, network: Network) -> dict[str, Tensor]:
+    """The layer's constants in fp16. A naive converter rounds them all; amp keeps a mask constant finite."""
+    values = network.graph.constants
+    if precision.rounds_inside and not layer.is_opaque:
+        read = (name for node in layer.nodes for name in value_inputs(node))
+        names = [name for name in read if name in values and values[name].dtype == np.float32]
+    else:
+        names = [*filter(None, (layer.weight, layer.bias)), *_operands(layer, network)]
+    constants = {}
+    for name in names:
+        value = values[name]
+        if name in network.mask_levels and not precision.rounds_inside:
+            value = np.where(np.isfinite(value), np.clip(value, *FP16.code_range), value)
+        constants[name] = Tensor(FP16.quantize(value), FP16)
+    return constants
+
+
+def quantize_bias(
+    layer: Layer, inputs: Mapping[str, Encoding], constants: Mapping[str, Tensor], network: Network, target: Target
+) -> dict[str, Tensor]:
+    """The bias on the accumulator's grid, if the layer has one and both operands are integers."""
+    encodings = {**inputs, **{name: tensor.encoding for name, tensor in constants.items() if tensor.encoding}}
+    operands = _integer_operands(layer, encodings)
+    if not layer.bias or not operands:
+        return {}
+    bias, scale, axis = _bias_and_scale(layer, operands, network)
+    dtype = np.int32 if max(operand.bits for operand in operands) == 8 else np.int64
+    encoding = Encoding.of(dtype, scale, 0, axis)
+    return {layer.bias: Tensor(encoding.quantize(bias), encoding)}
+
+
+def _operands(layer: Layer, network: Network) -> list[str]:
+    if layer.op not in operators.QUANTIZES_OPERANDS:
+        return []
+    values = network.graph.constants
+    return [name for name in layer.nodes[0].inputs if name in values and values[name].dtype == np.float32]
+
+
+def _like_activation(values: Array, bits: int, target: Target, calibration: WeightCalibration | None = None) -> Tensor:
+    calibration = calibration or WeightCalibration()
+    distribution = Distribution.of(values, histogram=calibration.method != "minmax")
+    grid = Grid.for_activations(target, bits, distribution.low < 0)
+    encoding = grid.encode(*activation_range(distribution, calibration, grid))
+    return Tensor(encoding.quantize(values), encoding)
+
+
+def _weight_encoding(weight: Array, axis: int | None, settings: LayerSettings, grid: Grid) -> Encoding:
+    rows = weight.reshape(1, -1) if axis is None else np.moveaxis(weight, axis, 0).reshape(weight.shape[axis], -1)
+    limits = weight_limits(rows, settings.weight_calibration, grid)
+    # Any scale encodes a pruned channel, but its bias needs a fine one.
+    limits = np.where(limits > 0, limits, limits.max() or _ALL_ZERO_LIMIT)
+    return grid.encode(-limits, limits, axis)
+
+
+def _integer_operands(layer: Layer, encodings: Mapping[str, Encoding]) -> list[Encoding]:
+    operands = [encodings[name] for name in layer.nodes[0].inputs[:2] if name in encodings] if layer.nodes else []
+    return operands if len(operands) == 2 and all(operand.is_integer for operand in operands) else []
+
+
+def _bias_and_scale(layer: Layer, operands: list[Encoding], network: Network) -> tuple[Array, Array, int | None]:
+    """The bias, the accumulator's scale, and the bias's axis along which that scale varies."""
+    assert layer.bias
+    node, bias = layer.nodes[0], network.graph.constants[layer.bias]
+    scale = operands[0].scale * operands[1].scale
+    if not scale.ndim:
+        return bias, scale, None
+    if node.kind == "ConvTranspose":
+        scale = np.tile(scale, node.attribute("group", 1))
+    along_rows = operands[0].axis is not None
+    bias = bias * np.ones((len(scale), 1) if along_rows else len(scale), bias.dtype)
+    return bias, scale, bias.ndim - 1 - along_rows
+
+
+def _widened_for_bias(
+    layer: Layer, weight: Encoding, inputs: Mapping[str, Encoding], network: Network, target: Target
+) -> tuple[Encoding, int]:
+    operands = _integer_operands(layer, {**inputs, str(layer.weight): weight})
+    if not layer.bias or not operands:
+        return weight, 0
+    operand_bits = max(operand.bits for operand in operands)
+    accumulator_bits = target.arithmetic.datapath(operand_bits).accumulator_bits
+    bias_bits = min(32 if operand_bits == 8 else _WIDE_BIAS_BITS, accumulator_bits)
+    bias, scale, axis = _bias_and_scale(layer, operands, network)
+    largest = np.abs(bias).max(axis=tuple(other for other in range(bias.ndim) if other != axis))
+    fill = (largest / scale).reshape(-1, weight.scale.size).max(axis=0) / (2.0 ** (bias_bits - 1) - 1)
+    if not (fill > 1).any():
+        return weight, 0
+    # A bias that fills the accumulator leaves no room for the products.
+    headroom = 2 if bias_bits == accumulator_bits else 1 + 2**-20
+    wider = Grid.for_weights(target, weight.bits).round_scale(weight.scale * fill * headroom)
+    return Encoding.of(weight.dtype, np.where(fill > 1, wider, weight.scale), 0, weight.axis), int((fill > 1).sum())

@@ -1,0 +1,99 @@
+"""A plan says exactly how each layer is quantized. Engines and exporters read it, and decide nothing themselves."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from quantscope.core.encoding import Encoding
+from quantscope.core.precision import Precision
+from quantscope.core.statistics import Powers
+from quantscope.core.target import Target
+from quantscope.core.trace import Tensor
+from quantscope.model.layers import Layer
+from quantscope.model.network import Network
+
+
+@dataclass(frozen=True, eq=False)
+class LayerPlan:
+    """One layer's numbers.
+
+    `inputs` gives the encoding in which it reads each activation. Where that is not the tensor's own, the layer
+    requantizes a private copy. `constants` are its weights, bias and constant operands as the hardware holds them;
+    a constant that is not there stays float32. Each layer has its own, since a shared bias has a scale for each use.
+    A bias has the input's scale times the weights'.
+
+    `shares_encoding` is set where the output holds codes of the input, or of the table that it reads from.
+    `widened_channels` counts weight scales that were raised so that the bias fits its integers.
+    """
+
+    layer: Layer
+    precision: Precision
+    inputs: Mapping[str, Encoding]
+    outputs: Mapping[str, Encoding]
+    constants: Mapping[str, Tensor] = field(default_factory=dict)
+    shares_encoding: bool = False
+    widened_channels: int = 0
+    is_recorded: bool = False
+
+    @property
+    def weight(self) -> Tensor | None:
+        return self.constants.get(self.layer.weight or "")
+
+    @property
+    def bias(self) -> Tensor | None:
+        return self.constants.get(self.layer.bias or "")
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """The result of scheme + target + calibration. `layers` are in the order of `network.layers`."""
+
+    network: Network
+    target: Target
+    layers: tuple[LayerPlan, ...]
+    notes: tuple[str, ...] = ()
+
+    @cached_property
+    def encodings(self) -> Mapping[str, Encoding]:
+        """Each activation's one encoding: its producer's."""
+        return {name: encoding for planned in self.layers for name, encoding in planned.outputs.items()}
+
+    @cached_property
+    def by_name(self) -> Mapping[str, LayerPlan]:
+        return {planned.layer.name: planned for planned in self.layers}
+
+    def weight_sqnr_db(self, planned: LayerPlan) -> float | None:
+        """None without weights, and for recorded ones, whose float originals are not known."""
+        if planned.layer.weight is None or planned.is_recorded:
+            return None
+        original = self.network.graph.constants[planned.layer.weight]
+        powers = Powers()
+        powers.update(original, planned.weight.as_operand() if planned.weight else original)
+        return powers.sqnr_db
+
+    @cached_property
+    def hash(self) -> str:
+        """SHA-256 of all that decides the plan's results: graph, weights, encodings and the target's arithmetic."""
+        digest = hashlib.sha256(self.target.arithmetic.model_dump_json().encode())
+        graph = self.network.graph
+        for node in graph.nodes:
+            attributes = [node.attributes[name].SerializeToString() for name in sorted(node.attributes)]
+            digest.update(repr((node.kind, node.inputs, node.outputs)).encode() + b"".join(attributes))
+        tensors = [Tensor(value, None) for _, value in sorted(graph.constants.items()) if value.dtype.kind != "O"]
+        encodings: list[Encoding | None] = []
+        for planned in self.layers:
+            digest.update(repr((planned.layer.name, planned.precision, list(planned.constants))).encode())
+            tensors += planned.constants.values()
+            encodings += [*planned.inputs.values(), *planned.outputs.values()]
+        for tensor in tensors:
+            digest.update(repr(tensor.codes.shape).encode())
+            digest.update(np.ascontiguousarray(tensor.codes).reshape(-1).view(np.uint8).data)
+            encodings.append(tensor.encoding)
+        for encoding in filter(None, encodings):
+            digest.update(
+                f"{encoding.dtype}{encoding.axis}".encode() + encoding.scale.tobytes() + encoding.zero_point.tobytes()
+            )
+        return digest.hexdigest()

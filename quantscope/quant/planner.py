@@ -1,0 +1,174 @@
+"""Decides each layer's encodings, in execution order."""
+
+from collections.abc import Mapping
+
+from quantscope.core.encoding import FP16, FP32, Encoding
+from quantscope.core.errors import InputError
+from quantscope.core.precision import BITS, NumberType, Precision
+from quantscope.core.target import Target
+from quantscope.core.trace import Tensor
+from quantscope.model import operators
+from quantscope.model.layers import Layer
+from quantscope.model.network import Network
+from quantscope.model.passes.qdq import Recorded
+from quantscope.quant.calibration import Distributions
+from quantscope.quant.grid import Grid
+from quantscope.quant.parameters import half_constants, integer_constants, quantize_bias
+from quantscope.quant.plan import LayerPlan, Plan
+from quantscope.quant.ranges import activation_range
+from quantscope.quant.settings import LayerSettings
+
+_ENCODING_KEYS = frozenset({"precision", "activations", "calibration", "range"})
+
+
+def make_plan(
+    network: Network,
+    target: Target,
+    settings: Mapping[str, LayerSettings],
+    distributions: Distributions,
+    recorded: Recorded | None = None,
+) -> Plan:
+    """`recorded` serves the layers whose settings have no precision."""
+    planner = _Planner(network, target, distributions, recorded or Recorded())
+    layers = tuple(planner.plan(layer, settings[layer.name]) for layer in network.layers)
+    return Plan(network, target, layers, tuple(_saturation_notes(network, layers)))
+
+
+def number_type(encoding: Encoding) -> NumberType:
+    if encoding.is_integer:
+        return "int8" if encoding.bits == 8 else "int16"
+    return "fp16" if encoding.bits == 16 else "fp32"
+
+
+class _Planner:
+    def __init__(self, network: Network, target: Target, distributions: Distributions, recorded: Recorded) -> None:
+        self.network = network
+        self.target = target
+        self.distributions = distributions
+        self.recorded = recorded
+        self.encodings: dict[str, Encoding] = {}
+        # The settings that chose each tensor's range: its producer's, or those of the tensor that it shares with.
+        self.origins: dict[str, LayerSettings] = {}
+
+    def plan(self, layer: Layer, settings: LayerSettings) -> LayerPlan:
+        self.origins |= dict.fromkeys(layer.outputs, settings)
+        if settings.precision is None:
+            planned = self._as_recorded(layer)
+        else:
+            planned = self._shared(layer, settings, settings.precision) or self._own(
+                layer, settings, settings.precision
+            )
+        self.encodings |= planned.outputs
+        return planned
+
+    def _own(self, layer: Layer, settings: LayerSettings, precision: Precision) -> LayerPlan:
+        # Where values are only moved, rounding the output is the requantization; a private copy would round twice.
+        only_moves = layer.op == "Concat" or self._moves_data(layer)
+        inputs = {name: self.encodings[name] if only_moves else self._as_read(name, precision) for name in layer.inputs}
+        constants: dict[str, Tensor] = {}
+        widened = 0
+        if precision.is_integer:
+            constants, widened = integer_constants(layer, settings, inputs, self.network, self.target)
+        elif precision.activations == "fp16":
+            constants = half_constants(layer, precision, self.network)
+
+        table = constants.get(layer.weight or "") if only_moves else None
+        if (
+            table
+            and table.encoding
+            and precision.weights == precision.activations
+            and not settings.ruled & {"calibration", "range"}
+        ):
+            outputs = dict.fromkeys(layer.outputs, table.encoding)
+            return LayerPlan(layer, precision, inputs, outputs, constants, shares_encoding=True)
+        outputs = {name: self._encode(name, precision.activations, settings) for name in layer.outputs}
+        return LayerPlan(layer, precision, inputs, outputs, constants, widened_channels=widened)
+
+    def _shared(self, layer: Layer, settings: LayerSettings, precision: Precision) -> LayerPlan | None:
+        """The plan of a layer that passes its input's codes on, unless a rule asks for something else."""
+        moves = self._moves_data(layer)
+        if len(layer.inputs) != 1 or layer.weight or not (moves or layer.op in self.target.shares_encoding):
+            return None
+        source = layer.inputs[0]
+        encoding = self.encodings[source]
+        held = number_type(encoding)
+        ruled = settings.ruled & _ENCODING_KEYS
+        if ruled & {"calibration", "range"} or (held != precision.activations and (ruled or not moves)):
+            return None
+        if held != precision.activations:
+            precision = Precision(held, held, precision.rounds_inside and held == "fp16")
+        self.origins |= dict.fromkeys(layer.outputs, self.origins[source])
+        outputs = dict.fromkeys(layer.outputs, encoding)
+        return LayerPlan(layer, precision, {source: encoding}, outputs, shares_encoding=True)
+
+    def _moves_data(self, layer: Layer) -> bool:
+        if len(layer.nodes) != 1:
+            return False
+        node, constants = layer.nodes[0], self.network.graph.constants
+        if node.kind == "Pad":
+            return not node.input(2) or (node.inputs[2] in constants and not constants[node.inputs[2]].any())
+        if node.kind == "Resize":
+            return node.attribute("mode", "nearest") == "nearest" and not node.attribute("extrapolation_value", 0)
+        return node.kind in operators.MOVES_DATA
+
+    def _as_read(self, tensor: str, precision: Precision) -> Encoding:
+        """A wider layer reads a tensor as it is, and a narrower one requantizes it."""
+        encoding, wanted = self.encodings[tensor], precision.activations
+        held = number_type(encoding)
+        if held in (wanted, "int8") or wanted == "fp32":
+            return encoding
+        return self._encode(tensor, wanted, self.origins[tensor])
+
+    def _encode(self, tensor: str, number: NumberType, settings: LayerSettings) -> Encoding:
+        if number in ("fp16", "fp32"):
+            return FP16 if number == "fp16" else FP32
+        if settings.range:
+            return Grid.for_activations(self.target, BITS[number], settings.range[0] < 0).encode(*settings.range)
+        if tensor not in self.distributions:
+            raise InputError(
+                f"Tensor {tensor!r} needs a range, but there is no calibration data. "
+                "Give `data.calibration` a data set, or remove `calibration: none`."
+            )
+        values = self.distributions[tensor]
+        grid = Grid.for_activations(self.target, BITS[number], values.low < 0)
+        return grid.encode(*activation_range(values, settings.calibration, grid))
+
+    def _as_recorded(self, layer: Layer) -> LayerPlan:
+        activations = self.recorded.activations
+        inputs = {name: self.encodings[name] for name in layer.inputs}
+        shares = self._moves_data(layer) and len(inputs) == 1
+        passed_on = inputs[layer.inputs[0]] if shares else FP32
+        outputs = {name: activations.get(name, passed_on) for name in layer.outputs}
+        read = (name for node in layer.nodes for name in node.inputs)
+        constants = {name: self.recorded.constants[name] for name in read if name in self.recorded.constants}
+        # A rule on an earlier layer moves the accumulator's grid, and the bias with it.
+        moved = any(self.origins[name].precision is not None for name in inputs)
+        if outputs[layer.tensor].is_integer and (moved or layer.bias not in constants):
+            constants |= quantize_bias(layer, inputs, constants, self.network, self.target)
+
+        held = number_type(outputs[layer.tensor])
+        weights = held
+        if layer.weight:
+            weight = constants.get(layer.weight)
+            weights = number_type(weight.encoding) if weight and weight.encoding else "fp32"
+        shares = shares and all(encoding == passed_on for encoding in outputs.values())
+        return LayerPlan(layer, Precision(weights, held), inputs, outputs, constants, shares, is_recorded=True)
+
+
+def _saturation_notes(network: Network, layers: tuple[LayerPlan, ...]) -> list[str]:
+    limit = FP16.code_range[1]
+    saturated = [
+        planned.layer.name
+        for planned in layers
+        for name in planned.constants
+        if planned.precision.name == "amp"
+        and name in network.mask_levels
+        and (limit < abs(network.graph.constants[name])).any()
+        and (abs(planned.constants[name].codes) == limit).any()
+    ]
+    if not saturated:
+        return []
+    return [
+        f"The mask constant of {len(saturated)} layer(s), first {saturated[0]!r}, is beyond fp16 and was limited to "
+        f"{limit:.0f}. A converter that lets it overflow can give NaN; `precision: fp16` shows what happens then."
+    ]

@@ -1,0 +1,142 @@
+"""Applies a scheme's rules to the layers, and checks them against the target. No data is needed for that."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from typing import Any
+
+from quantscope.core.config.scheme import Calibration, Rule, Scheme, WeightCalibration
+from quantscope.core.errors import InputError, nearest
+from quantscope.core.precision import Precision
+from quantscope.core.target import Target
+from quantscope.model import operators
+from quantscope.model.layers import Layer
+from quantscope.model.network import Network
+from quantscope.quant.amp import layers_kept_in_fp32
+
+
+@dataclass(frozen=True)
+class LayerSettings:
+    """A layer's options once all rules are applied. Without a `precision`, it keeps its recorded encodings.
+
+    `ruled` are the keys that a rule set, as opposed to the scheme.
+    """
+
+    precision: Precision | None
+    per_channel: bool
+    calibration: Calibration
+    weight_calibration: WeightCalibration
+    range: tuple[float, float] | None
+    ruled: frozenset[str]
+
+    @property
+    def is_calibrated(self) -> bool:
+        return self.precision is not None and self.precision.is_integer and self.range is None
+
+
+def resolve_settings(scheme: Scheme, network: Network, target: Target, where: str) -> dict[str, LayerSettings]:
+    """Settings by layer name. `where` starts any error message."""
+    options = {layer.name: scheme.given() for layer in network.layers}
+    ruled: dict[str, set[str]] = {layer.name: set() for layer in network.layers}
+    for number, rule in enumerate(scheme.layers):
+        changes = rule.given()
+        for layer in select_layers(rule, network, f"{where}.layers.{number}"):
+            if "precision" in changes:
+                is_integer = Precision.named(changes["precision"]).is_integer
+                for replaced in ("activations", "weights", *(() if is_integer else ("range",))):
+                    options[layer.name].pop(replaced, None)
+            options[layer.name] |= changes
+            ruled[layer.name].update(changes)
+
+    settings = {}
+    for layer in network.layers:
+        place = f"{where}, layer {layer.name!r}" if ruled[layer.name] else where
+        given = options[layer.name]
+        settings[layer.name] = LayerSettings(
+            _precision(given, target, place),
+            _per_channel(given.get("per_channel"), layer, network, target, place),
+            given.get("calibration", Calibration()),
+            given.get("weight_calibration", WeightCalibration()),
+            given.get("range"),
+            frozenset(ruled[layer.name]),
+        )
+    amp = Precision.named("amp")
+    for name in layers_kept_in_fp32(network):
+        if settings[name].precision == amp:
+            settings[name] = replace(settings[name], precision=Precision.named("fp32"))
+    return settings
+
+
+def names_of(layer: Layer, network: Network) -> list[str]:
+    """Every name that selects a layer."""
+    aliases = [alias for name in layer.outputs for alias in network.aliases.get(name, ())]
+    return [layer.name, *layer.node_names, *layer.outputs, *aliases]
+
+
+def select_layers(rule: Rule, network: Network, where: str) -> list[Layer]:
+    layers = list(network.layers)
+    if rule.match is not None:
+        layers = _by_name(rule.match, network, where)
+    if rule.op is not None:
+        selected = [layer for layer in layers if layer.op == rule.op]
+        selected = selected or [layer for layer in layers if rule.op in layer.node_ops]
+        if not selected:
+            closest = nearest(rule.op, (op for layer in layers for op in (layer.op, *layer.node_ops)))
+            example = next(layer.name for layer in layers if closest in (layer.op, *layer.node_ops))
+            among = f" among those that match {rule.match!r}" if rule.match is not None else ""
+            raise InputError(
+                f"{where}: no layer{among} has the operator {rule.op!r}. The nearest is {closest}, in {example!r}."
+            )
+        layers = selected
+    return layers
+
+
+def _by_name(pattern: str, network: Network, where: str) -> list[Layer]:
+    names = {layer: names_of(layer, network) for layer in network.layers}
+    selected = (
+        [layer for layer in names if layer.name == pattern]
+        or [layer for layer in names if pattern in names[layer]]
+        or [layer for layer in names if any(fnmatchcase(name, pattern) for name in names[layer])]
+    )
+    if selected:
+        return selected
+    owners = {name: layer for layer in reversed(network.layers) for name in names[layer]}
+    owners |= {name: layer for layer in network.layers for name in network.inner_tensors(layer) if name == pattern}
+    closest = str(nearest(pattern, owners))
+    layer_name = owners[closest].name
+    by_way_of = "" if closest == layer_name else f" (it holds {closest!r})"
+    raise InputError(f"{where}: {pattern!r} matches no layer. The nearest layer is {layer_name!r}{by_way_of}.")
+
+
+def _precision(given: Mapping[str, Any], target: Target, where: str) -> Precision | None:
+    if "precision" not in given:
+        if given:
+            raise InputError(
+                f"{where}: `{next(iter(given))}` replaces a recorded encoding. Add `precision` to its rule."
+            )
+        return None
+    precision = Precision.named(given["precision"])
+    for key in ("activations", "weights", "range"):
+        if key in given and not precision.is_integer:
+            raise InputError(
+                f"{where}: `{key}` applies to integer layers, but the precision is {precision.name}. "
+                "Set an integer `precision` with it."
+            )
+    precision = replace(precision, **{key: given[key] for key in ("activations", "weights") if key in given})
+    target.require(precision, where)
+    return precision
+
+
+def _per_channel(wanted: bool | None, layer: Layer, network: Network, target: Target, where: str) -> bool:
+    if layer.weight is None or layer.op not in operators.WEIGHTED:
+        return False
+    allowed = target.weights.per_channel
+    if allowed == "depthwise":
+        is_conv = layer.op == "Conv" and layer.nodes[0].attribute("group", 1) > 1
+        allowed = is_conv and network.shapes[layer.weight][1] == 1
+    if wanted and not allowed:
+        raise InputError(
+            f"{where}: target {target.name} has no per-channel scales for the weights of {layer.name!r}. "
+            "Remove `per_channel: true`; the default uses them wherever the target allows."
+        )
+    return bool(allowed) and wanted is not False
