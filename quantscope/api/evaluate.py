@@ -1,0 +1,19 @@
+from collections.abc import Sequence
+
+from quantscope.api.arguments import ConfigLike, PathLike, output_folder
+from quantscope.core.config.root import load_config
+from quantscope.core.results import Report
+
+
+def evaluate(
+    config_or_path: ConfigLike, *, output: PathLike | None = None, overrides: Sequence[str] = (), progress: bool = False
+) -> Report:
+    """Run every scheme of a config, and compare it with the fp32 model.
+
+    The result is saved in `output`, else in the config's own. A config built in code that names none saves nothing.
+    Each override is `dotted.key=value`. Raises `InputError` for bad input and `EngineError` for other failures.
+    """
+    config = load_config(config_or_path, overrides)
+    from quantscope.pipeline.evaluate import run_evaluation
+
+    return run_evaluation(config, output_folder(config, output), progress)

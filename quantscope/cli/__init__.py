@@ -1,0 +1,54 @@
+"""The `quantscope` command: one module a subcommand, and one place that turns failures into exit codes."""
+
+import os
+import signal
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from quantscope.cli.evaluate import eval_command
+from quantscope.cli.init import init_command
+from quantscope.core.errors import EngineError, QuantscopeError
+from quantscope.core.plain import printable
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command("eval")(eval_command)
+app.command("init")(init_command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        typer.echo(f"quantscope {version('quantscope')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Measure what quantization does to an ONNX model, before it goes on a device."""
+
+
+def main() -> None:
+    # Unwinding, as on Ctrl-C, removes partial files and stops child processes.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        app(prog_name="quantscope")
+    except Exception as error:
+        if os.environ.get("QUANTSCOPE_DEBUG"):
+            raise
+        if isinstance(error, QuantscopeError):
+            _fail(str(error), error.exit_code)
+        _fail(
+            f"internal failure ({type(error).__name__}: {error}). "
+            "Please report it, with what QUANTSCOPE_DEBUG=1 prints for the same command.",
+            EngineError.exit_code,
+        )
+
+
+def _fail(message: str, code: int) -> NoReturn:
+    typer.echo("\n".join(map(printable, f"error: {message}".split("\n"))), err=True)
+    sys.exit(code)

@@ -1,0 +1,119 @@
+"""The streaming pass: each sample is decoded once, and goes through the baseline and every scheme."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from quantscope.analysis.baseline import Baseline
+from quantscope.analysis.comparison import Comparer, RunStatistics
+from quantscope.core.arrays import Array
+from quantscope.core.config.root import BASELINE, Compare
+from quantscope.core.sample import Sample
+from quantscope.core.shards import map_shards
+from quantscope.core.statistics import Tolerance
+from quantscope.core.trace import Tensor
+from quantscope.engines.base import Engine
+from quantscope.formats.native_writer import TraceWriter
+from quantscope.metrics import Scorer
+
+
+@dataclass
+class Measurements:
+    """`records` hold each sample's metric results in order, by run, the baseline included."""
+
+    statistics: dict[str, RunStatistics]
+    records: dict[str, list[Any]]
+    # Samples on which the baseline's own outputs hold NaN.
+    undefined: list[str] = field(default_factory=list)
+
+    @classmethod
+    def empty(cls, runs: Sequence[str]) -> "Measurements":
+        return cls({name: RunStatistics() for name in runs}, {name: [] for name in (BASELINE, *runs)})
+
+    def merge(self, other: "Measurements") -> None:
+        for name, statistics in other.statistics.items():
+            self.statistics[name].merge(statistics)
+        for name, records in other.records.items():
+            self.records[name] += records
+        self.undefined += other.undefined
+
+
+def compared_count(compare: Compare, available: int) -> int:
+    return available if compare.samples == "all" else min(compare.samples, available)
+
+
+def first_item(outputs: Mapping[str, Array], sample: Sample) -> dict[str, Array]:
+    """Outputs without the repeats that a model with a fixed batch was fed."""
+    repeated = (sample.repeats,) if sample.repeats > 1 else None
+    return {name: values[:1] if values.shape[:1] == repeated else values for name, values in outputs.items()}
+
+
+def _as_scored(frame: Frame, name: str, reference: Array) -> Array:
+    """An output that was NaN before it was rounded to integers is scored as NaN, not as the code that it fell on."""
+    values = frame.tensors[name].as_operand()
+    is_hidden = frame.nonfinite.get(name) and np.isfinite(reference).all()
+    return np.full_like(values, np.nan) if is_hidden else values
+
+
+class Measurer:
+    """With `traces`, it saves the compared samples' tensors in that folder, one subfolder a run."""
+
+    def __init__(
+        self, baseline: Baseline, engines: Mapping[str, Engine], scorer: Scorer, compare: Compare, traces: Path | None
+    ) -> None:
+        self._baseline = baseline
+        self._engines = engines
+        self._scorer = scorer
+        self._compare = compare
+        self._traces = traces
+        model = baseline.model
+        layers = [name for name in model.layer_of if name in baseline.names]
+        self._comparer = Comparer(baseline, layers, Tolerance(compare.rtol, compare.atol), compare.local)
+        self._writers = {}
+        if traces:
+            self._writers = {
+                name: TraceWriter(traces / name, (*model.layer_of, *model.graph.outputs)) for name in engines
+            }
+            self._writers[BASELINE] = TraceWriter(traces / BASELINE, baseline.names)
+
+    def measure(self, samples: Sequence[Sample], progress: bool) -> Measurements:
+        compared = compared_count(self._compare, len(samples))
+        total = Measurements.empty(list(self._engines))
+        phases = (("comparing layers", range(compared), True), ("evaluating", range(compared, len(samples)), False))
+        for label, positions, traced in phases:
+            for shard in map_shards(partial(self._shard, samples, traced), positions, label if progress else None):
+                total.merge(shard)
+            self._comparer.release()
+        for writer in self._writers.values():
+            writer.finish()
+        return total
+
+    def _shard(self, samples: Sequence[Sample], traced: bool, positions: range) -> Measurements:
+        shard = Measurements.empty(list(self._engines))
+        for position in positions:
+            self._add_sample(shard, samples[position], traced)
+        return shard
+
+    def _add_sample(self, shard: Measurements, sample: Sample, traced: bool) -> None:
+        names = self._baseline.model.graph.outputs
+        reference = self._baseline.run(sample, traced)
+        if any(reference[name].dtype.kind == "f" and np.isnan(reference[name]).any() for name in names):
+            shard.undefined.append(sample.id)
+        expected = self._scorer.predict(first_item({name: reference[name] for name in names}, sample), sample)
+        shard.records[BASELINE].append(self._scorer.score(expected, expected, sample))
+        if traced and self._traces:
+            self._writers[BASELINE].add(sample.index, {name: Tensor.plain(value) for name, value in reference.items()})
+
+        for run, engine in self._engines.items():
+            frame = engine.run(sample.inputs, traced)
+            self._comparer.add_outputs(shard.statistics[run], frame, reference, sample.inputs)
+            if traced:
+                self._comparer.add_layers(shard.statistics[run], frame, reference, sample.inputs)
+            if traced and self._traces:
+                self._writers[run].add(sample.index, frame.tensors)
+            outputs = first_item({name: _as_scored(frame, name, reference[name]) for name in names}, sample)
+            shard.records[run].append(self._scorer.score(self._scorer.predict(outputs, sample), expected, sample))

@@ -1,0 +1,167 @@
+"""A config with its model, target and data opened and checked: what every command starts from."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal, overload
+
+from quantscope.analysis.baseline import Baseline, pair_names
+from quantscope.core.arrays import Shape
+from quantscope.core.config.root import Config
+from quantscope.core.config.scheme import Scheme
+from quantscope.core.errors import InputError, nearest
+from quantscope.core.sample import Sample
+from quantscope.core.target import Target, load_target
+from quantscope.data import Dataset, Splits, open_splits
+from quantscope.engines.choose import choose_engine
+from quantscope.model.load import Model, load_model
+from quantscope.model.network import Network, build_network
+from quantscope.model.passes.qdq import Recorded
+from quantscope.quant.plan import Plan
+from quantscope.quant.schemes import ResolvedScheme, plan_schemes
+from quantscope.quant.settings import resolve_settings
+
+_VERIFIED_SAMPLES = 2
+
+
+class Prepared(Sequence[Sample]):
+    """A data set's samples as the normalized graph takes them."""
+
+    def __init__(self, dataset: Dataset, model: Model) -> None:
+        self.dataset = dataset
+        self._model = model
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    @overload
+    def __getitem__(self, position: int) -> Sample: ...
+    @overload
+    def __getitem__(self, position: slice) -> list[Sample]: ...
+    def __getitem__(self, position: int | slice) -> Sample | list[Sample]:
+        if isinstance(position, slice):
+            return [self[one] for one in range(len(self))[position]]
+        sample = self.dataset[position]
+        return replace(sample, inputs=self._model.prepare(sample.inputs))
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    """The model under study. `reference` is the fp32 parent of a QDQ model, where the config names one."""
+
+    model: Model
+    network: Network
+    reference: Network | None
+    warnings: tuple[str, ...]
+
+    @property
+    def baseline_is_fp32(self) -> bool:
+        return not self.warnings
+
+    def baseline(self) -> Baseline:
+        return Baseline(self.network, self.reference)
+
+
+@dataclass(frozen=True, eq=False)
+class Study:
+    config: Config
+    target: Target
+    subject: Subject
+    splits: Splits
+
+    @property
+    def network(self) -> Network:
+        return self.subject.network
+
+    def prepared(self, dataset: Dataset) -> Prepared:
+        return Prepared(dataset, self.subject.model)
+
+    @property
+    def calibration(self) -> Sequence[Sample]:
+        return () if self.splits.calibration is None else self.prepared(self.splits.calibration)
+
+    def scheme(self, name: str | None) -> tuple[str, Scheme]:
+        """The scheme that `--scheme` names; without a name, the config's only one."""
+        schemes = self.config.schemes
+        if name is None and len(schemes) == 1:
+            name = next(iter(schemes))
+        if name not in schemes:
+            problem = (
+                "Choose a scheme"
+                if name is None
+                else f"There is no scheme {name!r} (nearest: {nearest(name, schemes)})"
+            )
+            raise InputError(f"{problem}. Pass --scheme with one of: {', '.join(schemes)}.")
+        return name, schemes[name]
+
+    def resolve(self, name: str, scheme: Scheme) -> ResolvedScheme:
+        """Check a scheme against the model, the target and the data. It runs nothing."""
+        where = f"schemes.{name}"
+        settings = resolve_settings(scheme, self.network, self.target, where)
+        if not self.calibration and any(layer.is_calibrated for layer in settings.values()):
+            raise InputError(f"{where} needs calibration data. Remove `calibration: none`, or name a data set there.")
+        recorded, notes = self._recorded(scheme, where)
+        return ResolvedScheme(scheme, settings, recorded, notes)
+
+    def plans(self, schemes: Mapping[str, Scheme], progress: bool = False) -> dict[str, Plan]:
+        resolved = {name: self.resolve(name, scheme) for name, scheme in schemes.items()}
+        return plan_schemes(self.network, self.target, resolved, self.calibration, progress)
+
+    def engine_for(self, scheme: Scheme) -> tuple[Literal["onnxruntime", "tvm"], str]:
+        """The engine that runs a scheme, and why."""
+        requested = scheme.engine or self.config.engine
+        return self._automatic_engine if requested == "auto" else (requested, "the config asks for it")
+
+    @cached_property
+    def _automatic_engine(self) -> tuple[Literal["onnxruntime", "tvm"], str]:
+        return choose_engine(self.network, self._input_shapes())
+
+    def _input_shapes(self) -> Iterator[Mapping[str, Shape]]:
+        """Each evaluation sample's; only the first one's where the model leaves no more than the batch free."""
+        shapes = [spec.shape for spec in self.subject.model.inputs]
+        fixed = all(shape is not None and all(isinstance(size, int) for size in shape[1:]) for shape in shapes)
+        for position in range(1 if fixed else len(self.splits.eval)):
+            yield {name: values.shape for name, values in self.splits.eval[position].inputs.items()}
+
+    def _recorded(self, scheme: Scheme, where: str) -> tuple[Recorded | None, tuple[str, ...]]:
+        if scheme.encodings is None:
+            return None, ()
+        if scheme.encodings != "model":
+            raise InputError(f"{where}.encodings: only `model` is supported. Make the QDQ file the config's `model`.")
+        if self.subject.model.recorded is None:
+            raise InputError(
+                f"{where}: `encodings: model` needs a QDQ model, and {self.config.model.path.name} has no "
+                "QuantizeLinear nodes. Use `precision: int8` to quantize it."
+            )
+        return self.subject.model.recorded, ()
+
+
+def open_study(config: Config) -> Study:
+    target = load_target(config.target)
+    model = load_model(config.model.path, config.model.shapes)
+    splits = open_splits(config.data, model.inputs, config.seed)
+    return Study(config, target, open_subject(config, model, target, splits.eval), splits)
+
+
+def open_subject(config: Config, model: Model, target: Target, samples: Dataset) -> Subject:
+    """Check the model on the first of `samples`, and find its layers."""
+    first = [samples[position] for position in range(min(_VERIFIED_SAMPLES, len(samples)))]
+    model = model.verified({sample.id: sample.inputs for sample in first})
+    feeds = {sample.id: model.prepare(sample.inputs) for sample in first}
+    network = build_network(model, target, feeds[first[0].id])
+    if config.baseline is None:
+        warnings = model.warnings
+        if model.recorded:
+            warnings += (
+                "The model is quantized already, so the baseline is not fp32: it has the quantized weights, and clips "
+                "each activation to its range. The true loss is larger than shown; set `baseline:` to the fp32 model.",
+            )
+        return Subject(model, network, None, warnings)
+
+    parent = load_model(config.baseline)
+    if parent.recorded:
+        raise InputError(f"baseline: {config.baseline} is quantized. Name the fp32 model that it was made from.")
+    names = pair_names([spec.name for spec in model.inputs], [spec.name for spec in parent.inputs], "inputs")
+    feeds = {sample: {names[name]: values for name, values in feed.items()} for sample, feed in feeds.items()}
+    parent = parent.verified(feeds)
+    return Subject(model, network, build_network(parent, target, parent.prepare(feeds[first[0].id])), parent.warnings)

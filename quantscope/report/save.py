@@ -1,0 +1,69 @@
+"""The files of a result."""
+
+import csv
+import json
+import platform
+import time
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from quantscope.core.arrays import Array
+from quantscope.core.results import Report, Row
+from quantscope.core.shards import thread_count
+
+_PACKAGES = ("quantscope", "numpy", "onnx", "onnxruntime", "apache-tvm")
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+class RunLog:
+    """What differs from one run to the next, and so goes in `run.json`, not in the report."""
+
+    def __init__(self) -> None:
+        self._started = datetime.now(UTC)
+        self._last = time.perf_counter()
+        self._seconds: dict[str, float] = {}
+
+    def lap(self, stage: str) -> None:
+        now = time.perf_counter()
+        self._seconds[stage], self._last = round(now - self._last, 3), now
+
+    def contents(self) -> dict[str, Any]:
+        return {
+            "format": "quantscope-run",
+            "version": 1,
+            "started": self._started.isoformat(timespec="seconds"),
+            "seconds": self._seconds,
+            "host": {"name": platform.node(), "platform": platform.platform(), "threads": thread_count()},
+            "versions": {"python": platform.python_version(), **{name: version(name) for name in _PACKAGES}},
+        }
+
+
+def save_result(folder: Path, report: Report, details: Mapping[str, Array], log: RunLog) -> None:
+    write_json(folder / "report.json", report.model_dump(mode="json"))
+    _write_layers(folder / "layers.csv", report)
+    np.savez_compressed(folder / "details.npz", allow_pickle=False, **details)
+    write_json(folder / "run.json", log.contents())
+
+
+def write_json(path: Path, contents: Any) -> None:
+    path.write_text(json.dumps(contents, indent=1, allow_nan=False) + "\n", encoding="utf-8", newline="\n")
+
+
+def _write_layers(path: Path, report: Report) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["run", *Row.model_fields])
+        for name, run in report.runs.items():
+            writer.writerows([_cell(name), *map(_cell, row.model_dump().values())] for row in run.layers)
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula; an apostrophe before it keeps it text."""
+    if isinstance(value, list):
+        value = " | ".join(map(str, value))
+    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(_FORMULA_STARTS) else value
