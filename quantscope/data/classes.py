@@ -53,7 +53,7 @@ class Classes:
 
 
 def fold_name(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", name).casefold().replace("_", " ").split())
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
 def read_classes(path: Path) -> Classes:

@@ -76,4 +76,4 @@ class FileIndex:
 
 
 def _fold(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()  # macOS stores accents decomposed
+    return unicodedata.normalize("NFKC", name).casefold()  # macOS stores accents decomposed

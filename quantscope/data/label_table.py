@@ -23,14 +23,16 @@ _INDEX_HEADINGS = ("index", "id", "sample")
 _LABEL_HEADINGS = ("label", "labels", "labelid", "classid", "target", "class", "category", "classname", "mask")
 _DATA_SUFFIXES = IMAGE_SUFFIXES + SUFFIXES
 _PROBED_ROWS = 100
+_NOT_DATA = re.compile(r"#(\s|$)|sep=")  # a comment, or the line that names the separator for Excel
 _DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+([eE][+-]?\d+)?")
-_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[,.]\d{3}")
 
 
 @dataclass(frozen=True)
 class _Row:
     line: int
     cells: tuple[str, ...]
+    separator: str
 
     def cell(self, column: int) -> str:
         return self.cells[column] if column < len(self.cells) else ""
@@ -110,9 +112,8 @@ def _split(path: Path, text: str, separator: str) -> list[_Row]:
             cells = [cell.strip().strip("\u200b\ufeff") for cell in written]
             while cells and not cells[-1]:
                 cells.pop()
-            comment = bool(cells) and ((cells[0] == "#" and len(cells) == 1) or cells[0].startswith(("# ", "sep=")))
-            if cells and not comment:
-                rows.append(_Row(line, tuple(cells)))
+            if cells and not _NOT_DATA.match(separator.join(cells)):
+                rows.append(_Row(line, tuple(cells), separator))
             line = reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"{path}, line {line}: {error}. Check this row's quotes.") from error
@@ -181,7 +182,7 @@ def _labels(path: Path, body: list[_Row], columns: list[int], classes: Classes |
     def place(index: int) -> str:
         return f"{path}, line {body[index].line}"
 
-    texts = [_with_decimal_points([row.cell(column) for row in body], place) for column in columns]
+    texts = [_with_decimal_points([row.cell(column) for row in body], body[0].separator, place) for column in columns]
     for column in texts:
         if "" in column:
             raise InputError(f"{place(column.index(''))}: the label is missing. Add it, or remove this row.")
@@ -194,12 +195,15 @@ def _labels(path: Path, body: list[_Row], columns: list[int], classes: Classes |
     return labels_from_text(texts[0], place, classes)
 
 
-def _with_decimal_points(texts: list[str], place: Callable[[int], str]) -> list[str]:
-    with_comma = [index for index, text in enumerate(texts) if _DECIMAL_COMMA.fullmatch(text)]
-    if with_comma and (all(_THOUSANDS.fullmatch(texts[index]) for index in with_comma) or "." in "".join(texts)):
+def _with_decimal_points(texts: list[str], separator: str, place: Callable[[int], str]) -> list[str]:
+    """Semicolons suggest a locale where 1.200 is a thousand and two hundred, unless another number rules it out."""
+    with_comma = [text for text in texts if _DECIMAL_COMMA.fullmatch(text)]
+    with_point = [text for text in texts if "." in text and parse_number(text) is not None]
+    marked = with_comma or (with_point if separator == ";" else [])
+    if marked and (all(map(_THOUSANDS.fullmatch, marked)) or (with_comma and with_point)):
         raise InputError(
-            f"{place(with_comma[0])}: the comma in {texts[with_comma[0]]!r} could mark decimals or thousands. "
-            "Write numbers with a decimal point and no other marks."
+            f"{place(texts.index(marked[0]))}: the mark in {marked[0]!r} could set off decimals or thousands. "
+            "Save the table with commas between cells, decimal points, and no marks for thousands."
         )
     return [text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text for text in texts]
 

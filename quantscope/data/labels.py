@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,6 +35,7 @@ class Labels:
 
 
 def parse_number(text: str) -> int | float | None:
+    text = text.replace("\N{MINUS SIGN}", "-")
     if not _NUMBER.fullmatch(text) or not math.isfinite(number := float(text)):
         return None
     return int(number) if number.is_integer() else number
@@ -41,6 +43,7 @@ def parse_number(text: str) -> int | float | None:
 
 def labels_from_text(texts: Sequence[str], place: Callable[[int], str], classes: Classes | None) -> Labels:
     """Numbers stand for themselves, and names for their class ids. `place` says where label i is written."""
+    texts = [unicodedata.normalize("NFC", text) for text in texts]
     first_use = {text: index for index, text in reversed(list(enumerate(texts)))}
     numbers = {text: parse_number(text) for text in first_use}
     names = sorted((text for text, number in numbers.items() if number is None), key=first_use.__getitem__)

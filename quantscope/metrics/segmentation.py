@@ -115,5 +115,5 @@ def _in_model_frame(mask: Array, sample: Sample) -> Array:
     (x_scale, y_scale), (left, top) = sample.meta["scale"], sample.meta["pad"]
     rows = np.floor((np.arange(sample.meta["input_height"]) + 0.5 - top) / y_scale).astype(int)
     columns = np.floor((np.arange(sample.meta["input_width"]) + 0.5 - left) / x_scale).astype(int)
-    bordered: Array = np.pad(mask, 1, constant_values=_VOID)
-    return bordered.take(rows + 1, axis=0, mode="clip").take(columns + 1, axis=1, mode="clip")
+    bordered = np.pad(mask, 1, constant_values=_VOID)
+    return np.asarray(bordered.take(rows + 1, axis=0, mode="clip").take(columns + 1, axis=1, mode="clip"))
