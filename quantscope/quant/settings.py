@@ -28,6 +28,10 @@ class LayerSettings:
     weight_calibration: WeightCalibration
     range: tuple[float, float] | None
     ruled: frozenset[str]
+    equalize: bool = False
+    bias_correction: bool = False
+    smooth: float | None = None
+    clamp_masks: float | None = None
 
     @property
     def is_calibrated(self) -> bool:
@@ -59,6 +63,10 @@ def resolve_settings(scheme: Scheme, network: Network, target: Target, where: st
             given.get("weight_calibration", WeightCalibration()),
             given.get("range"),
             frozenset(ruled[layer.name]),
+            equalize=given.get("equalize", False),
+            bias_correction=given.get("bias_correction", False),
+            smooth=given.get("smooth") or None,
+            clamp_masks=given.get("clamp_masks") or None,
         )
     amp = Precision.named("amp")
     for name in layers_kept_in_fp32(network):

@@ -1,5 +1,7 @@
 """The `schemes` section: how a model is quantized, as a whole and layer by layer."""
 
+import math
+from collections.abc import Mapping
 from typing import Any, Literal, Self, TypeAlias
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
@@ -8,6 +10,8 @@ from quantscope.core.config.section import Number, Section, existing_path
 from quantscope.core.precision import PrecisionName
 
 EngineName: TypeAlias = Literal["auto", "onnxruntime", "tvm"]
+
+REPAIRS = ("equalize", "bias_correction", "smooth", "clamp_masks")
 
 
 class WeightCalibration(Section):
@@ -43,6 +47,28 @@ class LayerOptions(Section):
     per_channel: bool | None = None
     calibration: Calibration | None = None
     weight_calibration: WeightCalibration | None = None
+    equalize: bool | None = None
+    bias_correction: bool | None = None
+    smooth: Literal[False] | float | None = None
+    clamp_masks: Literal[False] | float | None = None
+
+    @field_validator("smooth", mode="before")
+    @classmethod
+    def _check_strength(cls, value: Any) -> Any:
+        if value is None or isinstance(value, bool):
+            return value and 0.5
+        if not 0 < _number(value) <= 1:
+            raise ValueError("`smooth` is a strength above 0 and at most 1, such as 0.5. `false` turns it off")
+        return _number(value)
+
+    @field_validator("clamp_masks", mode="before")
+    @classmethod
+    def _check_level(cls, value: Any) -> Any:
+        if value is None or isinstance(value, bool):
+            return value and -30.0
+        if not -math.inf < _number(value) < 0:
+            raise ValueError("`clamp_masks` is the negative value that masks get, such as -20. `false` turns it off")
+        return _number(value)
 
     def given(self) -> dict[str, Any]:
         """The options that this scheme or rule sets."""
@@ -85,7 +111,7 @@ class Scheme(LayerOptions):
     @classmethod
     def _fill_defaults(cls, value: Any) -> Any:
         if isinstance(value, dict) and value.get("encodings") is None:
-            return {"calibration": "minmax", "weight_calibration": "minmax", **value}
+            return {"calibration": "minmax", "weight_calibration": "minmax", **dict.fromkeys(REPAIRS, False), **value}
         return value
 
     @model_validator(mode="after")
@@ -98,3 +124,19 @@ class Scheme(LayerOptions):
                 "Remove it, or move it into a rule under `layers`"
             )
         return self
+
+    def merged(self, changes: Mapping[str, Any]) -> "Scheme":
+        """This scheme with a finding's `fix`: its rules go after the scheme's own, and its other keys replace."""
+        keys = self.model_dump(exclude_none=True)
+        if "precision" in changes:
+            keys = {key: value for key, value in keys.items() if key not in ("activations", "weights")}
+        rules = [*keys["layers"], *changes.get("layers", ())]
+        return Scheme.model_validate({**keys, **changes, "layers": rules})
+
+
+def _number(value: Any) -> float:
+    """NaN for what is no number, so that it fails any check of a range."""
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        return math.nan
