@@ -1,7 +1,8 @@
 """What a run delivers: tensors as the hardware holds them, whether from an engine or from a device's dump."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -52,9 +53,15 @@ class Frame:
 class TraceEntry:
     """One tensor of a dump, under the device's name and in the device's layout.
 
-    `read` takes a sample's position in `Trace.samples` and reads that one tensor from disk.
-    `shape` is None where the dump records none, or where it differs between samples.
+    `read` takes a sample's position in `Trace.samples` and reads that one tensor from disk, from any thread.
+    Integers without a recorded scale come with no encoding, and must not be scored against real values.
+    `shape` is None where the dump records none (the tensor is then flat), or where it differs between samples.
     `layout` is given where the dump states it, such as NHWC. `aliases` are names from the vendor's side files.
+
+    `grid` is the integer encoding that the device used, where it is recorded. Values that the vendor dequantized
+    are read as its codes again, unless they are off the grid (NaN, say). Where nothing is recorded but float values
+    are evenly spaced, `step` is that spacing: the scale, with no word on the range.
+    `has_twin` is False for a tensor that is known to have no counterpart in the ONNX graph.
     """
 
     name: str
@@ -62,13 +69,27 @@ class TraceEntry:
     shape: Shape | None = None
     layout: str | None = None
     aliases: tuple[str, ...] = ()
+    grid: Encoding | None = None
+    step: float | None = None
+    has_twin: bool = True
+
+
+def _unchanged(name: str) -> Iterable[str]:
+    return (name,)
 
 
 @dataclass(frozen=True)
 class Trace:
-    """A dump on disk, read lazily. `entries` are in execution order where the dump records one."""
+    """A dump on disk, read lazily. Its entries have unique names, and are in execution order if `is_ordered`.
+
+    `files` are all that decide its values, side files included. `device_names` is the vendor's renaming rule:
+    from an ONNX name to the names or aliases that the tensor may have here, the likeliest first.
+    """
 
     format: str
     samples: tuple[str, ...]
     entries: tuple[TraceEntry, ...]
     warnings: tuple[str, ...] = ()
+    files: tuple[Path, ...] = ()
+    is_ordered: bool = True
+    device_names: Callable[[str], Iterable[str]] = _unchanged

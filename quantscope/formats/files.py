@@ -1,0 +1,128 @@
+"""Finding a dump's files, and the checks on them that all formats share."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from quantscope.core.errors import InputError
+from quantscope.core.text import read_text
+
+MAX_SIDE_FILE_BYTES = 512 * 2**20
+STALE_AFTER_SECONDS = 600
+
+Schema = TypeVar("Schema")
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[BinaryIO]:
+    # Opening a pipe would wait forever.
+    if not path.is_file():
+        raise InputError(f"{path} {'is not a file' if path.exists() else 'is missing'}. Copy the whole dump again.")
+    try:
+        with path.open("rb") as stream:
+            yield stream
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror or error}. Check the file's permissions.") from error
+
+
+def size_of(path: Path) -> int:
+    with opened(path) as stream:
+        return stream.seek(0, 2)
+
+
+def side_text(path: Path) -> str:
+    if size_of(path) > MAX_SIDE_FILE_BYTES:
+        raise InputError(f"{path} is over {MAX_SIDE_FILE_BYTES >> 20} MB, the limit for a text file. Check the path.")
+    return read_text(path)
+
+
+def parse_json(text: str, path: Path) -> Any:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if (key := first_repeated(name for name, _ in pairs)) is not None:
+            raise InputError(f"{path} has the key {key!r} twice in one object. Keep one of the two.")
+        return dict(pairs)
+
+    try:
+        return json.loads(text, object_pairs_hook=without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON ({error}). Correct it, or copy it again if it was cut.") from error
+
+
+def validated(schema: type[Schema], values: Any, path: Path, expected: str) -> Schema:
+    """`expected` says what the file should be, as in "a QNN net.json"."""
+    try:
+        return TypeAdapter(schema).validate_python(values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = ".".join(map(str, problem["loc"])) or "the top level"
+        reason = problem["msg"].removeprefix("Value error, ")
+        raise InputError(f"{path} is damaged, or is not {expected}. At {place}: {reason}.") from error
+
+
+def first_repeated(names: Iterable[str]) -> str | None:
+    return next((name for name, count in Counter(names).items() if count > 1), None)
+
+
+def in_natural_order(paths: Iterable[Path]) -> list[Path]:
+    """frame2 before frame10."""
+
+    def key(path: Path) -> tuple[list[str | int], str]:
+        parts = re.split(r"([0-9]+)", path.as_posix())
+        return [int(part) if position % 2 else part for position, part in enumerate(parts)], path.as_posix()
+
+    return sorted(paths, key=key)
+
+
+def find(folder: Path, pattern: str) -> list[Path]:
+    """Matches of a glob, without the hidden files and folders that operating systems and archivers add."""
+
+    def is_hidden(path: Path) -> bool:
+        return any(part.startswith(".") or part == "__MACOSX" for part in path.relative_to(folder).parts)
+
+    return in_natural_order(path for path in folder.glob(pattern) if not is_hidden(path))
+
+
+def sample_folders(folder: Path, pattern: str) -> list[Path]:
+    """The folder itself if it has files of this pattern, else its subfolders that do."""
+    if find(folder, pattern):
+        return [folder]
+    return in_natural_order({folder / path.relative_to(folder).parts[0] for path in find(folder, f"*/{pattern}")})
+
+
+def require_same_tensors(names_by_sample: Mapping[Any, Iterable[str]]) -> None:
+    """Keys name the samples for the user."""
+    names = {sample: set(found) for sample, found in names_by_sample.items()}
+    everywhere = set[str]().union(*names.values())
+    for sample, found in names.items():
+        if missing := sorted(everywhere - found):
+            other = next(other for other in names if missing[0] in names[other])
+            raise InputError(
+                f"{sample} lacks {listing(missing)}, which {other} has. Every sample needs the same tensors: "
+                "copy the dump again, or remove what is left from an older run."
+            )
+
+
+def stale_warnings(samples: Iterable[Sequence[Path]]) -> list[str]:
+    """A device writes one sample's files in one go, so a long pause between them means two runs."""
+    for files in samples:
+        times = sorted((path.stat().st_mtime, path) for path in files)
+        pauses = [later for (earlier, _), (later, _) in pairwise(times) if later - earlier > STALE_AFTER_SECONDS]
+        if pauses:
+            older = [path.name for path in in_natural_order(path for time, path in times if time < pauses[-1])]
+            return [
+                f"{len(older)} of {len(files)} files are over {STALE_AFTER_SECONDS // 60} minutes older than the rest, "
+                f"and may be stale files from an older run: {listing(older)}. If so, empty the folder and dump again."
+            ]
+    return []
+
+
+def listing(names: Sequence[str], limit: int = 3) -> str:
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more

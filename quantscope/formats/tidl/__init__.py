@@ -1,0 +1,1 @@
+"""Texas Instruments' TIDL: layer traces, and the compiler's side files."""
