@@ -15,7 +15,7 @@ from quantscope.core.config.root import BASELINE, Compare
 from quantscope.core.sample import Sample
 from quantscope.core.shards import map_shards
 from quantscope.core.statistics import Tolerance
-from quantscope.core.trace import Tensor
+from quantscope.core.trace import Frame, Tensor
 from quantscope.engines.base import Engine
 from quantscope.formats.native_writer import TraceWriter
 from quantscope.metrics import Scorer
