@@ -1,0 +1,39 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from quantscope.api.compare import RUN_NAME, compare
+from quantscope.cli.outcome import finish
+
+
+def compare_command(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="The fp32 ONNX model.", show_default=False)],
+    trace: Annotated[Path, typer.Argument(metavar="TRACE", help="The device's dump.", show_default=False)],
+    inputs: Annotated[Path, typer.Option(metavar="X.npz", help="The trace's samples in order, as the model is fed.")],
+    artifacts: Annotated[Path | None, typer.Option(metavar="DIR", help="The vendor compiler's output.")] = None,
+    trace_format: Annotated[str, typer.Option("--format", metavar="NAME", help="The dump's format.")] = "auto",
+    target: Annotated[str, typer.Option(metavar="NAME", help="A target profile, or its path.")] = "generic",
+    name_map: Annotated[
+        Path | None, typer.Option("--map", metavar="FILE", help="YAML lines of `trace name: ONNX name`.")
+    ] = None,
+    fail_on_findings: Annotated[bool, typer.Option("--fail-on-findings", help="Exit with 1 on any finding.")] = False,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write to.")] = Path(
+        "runs/compare"
+    ),
+) -> None:
+    """Compare a device's trace with fp32, and say whether the device or the quantization is at fault."""
+    report = compare(
+        model,
+        trace,
+        inputs=inputs,
+        artifacts=artifacts,
+        format=trace_format,
+        target=target,
+        map=name_map,
+        output=output,
+        progress=True,
+    )
+    finish(report, output.expanduser().absolute())
+    if fail_on_findings and report.runs[RUN_NAME].findings:
+        raise typer.Exit(1)

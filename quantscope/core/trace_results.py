@@ -1,0 +1,50 @@
+"""What `report.json` holds for a device's trace, beside its rows. docs/traces.md defines each field."""
+
+from typing import Literal, TypeAlias
+
+from pydantic import BaseModel, ConfigDict
+
+MatchedBy: TypeAlias = Literal["map", "name", "renaming", "value", "successors", "order"]
+Cause: TypeAlias = Literal["inputs", "device", "encodings", "quantization", "unknown"]
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class UnmatchedTensor(_Record):
+    name: str
+    reason: str
+
+
+class RoundingRule(_Record):
+    """The rule that best reproduces one operator's codes. `rule` is None where none comes close.
+
+    `also_fits` are rules that these samples cannot tell from it.
+    """
+
+    rule: str | None
+    also_fits: list[str]
+    codes: int
+    mismatched_codes: dict[str, int]
+
+
+class TraceSummary(_Record):
+    """`coverage_pct` is the share of the model's computing layers whose output the trace holds."""
+
+    format: str
+    samples: int
+    compared: int
+    cause: Cause
+    answer: str
+    coverage_pct: float
+    unmatched_tensors: list[UnmatchedTensor] = []
+    unmatched_layers: list[str] = []
+    missing_outputs: list[str] = []
+    unjudged_layers: list[str] = []
+    rescaled_layers: list[str] = []
+    reproducers: dict[str, str] = {}
+    expect: str | None = None
+    rounding: dict[str, RoundingRule] = {}
+    reference: str | None = None
+    first_difference: str | None = None
