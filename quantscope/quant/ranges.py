@@ -10,6 +10,7 @@ from quantscope.quant.grid import Grid
 _ENTROPY_BINS = 2048
 # Shares of the extreme to try as a limit: finely near it, then down to far below any outlier.
 _SHRINK = np.concatenate([np.linspace(1, 0.2, 161), np.geomspace(0.2, 1e-4, 100)[1:]])
+_SHORTLIST = 48
 _WEIGHT_SHRINK = np.linspace(1, 0.3, 36)
 
 
@@ -54,8 +55,22 @@ def _least_squared_error(values: Distribution, grid: Grid) -> tuple[float, float
     lows, highs = min(values.low, 0) * _SHRINK, max(values.high, 0) * _SHRINK
     if not grid.symmetric and values.low < 0 < values.high:
         lows, highs = (part.ravel() for part in np.meshgrid(lows[::2], highs[::2]))
-    best = int(np.argmin(error(lows, highs)))
+    shortlist = np.argsort(error(lows, highs), kind="stable")[:_SHORTLIST]
+    best = min(shortlist, key=lambda index: _binned_error(lower, upper, counts, grid, lows[index], highs[index]))
     return float(lows[best]), float(highs[best])
+
+
+def _binned_error(lower: Array, upper: Array, counts: Array, grid: Grid, low: float, high: float) -> float:
+    """The squared error bin by bin. It sees what a very common value, such as ReLU6's 6, loses to rounding."""
+    scale, zero_point = grid.parameters(low, high)
+    first, last = np.iinfo(grid.dtype).min - zero_point, np.iinfo(grid.dtype).max - zero_point
+    start, stop = lower / scale, np.maximum(upper / scale, lower / scale + 1e-3)
+    codes = [np.clip(np.rint(edge), first, last) for edge in (start, stop)]
+    before, after = start - codes[0], stop - codes[1]
+    within_one_code = (before**2 + before * after + after**2) / 3
+    with np.errstate(invalid="ignore", divide="ignore"):
+        across_codes = ((codes[1] - codes[0]) / 12 + (after**3 - before**3) / 3) / (stop - start)
+    return float(np.sum(counts * np.where(codes[0] == codes[1], within_one_code, across_codes)) * scale**2)
 
 
 def _least_divergence(values: Distribution, grid: Grid) -> tuple[float, float]:
