@@ -1,0 +1,123 @@
+import pytest
+
+from quantscope import InputError, load_config
+
+CONFIG = """\
+model: model.onnx
+data:
+  eval: {arrays: data.npz}
+schemes:
+  int8:
+    precision: int8
+    layers:
+      - {match: 007, precision: int16}
+compare: {atol: 1e-3}
+"""
+
+
+@pytest.fixture
+def write(tmp_path):
+    (tmp_path / "model.onnx").touch()
+    (tmp_path / "data.npz").touch()
+
+    def write(text, encoding="utf-8"):
+        (tmp_path / "config.yaml").write_bytes(text.encode(encoding))
+        return tmp_path / "config.yaml"
+
+    return write
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_files_as_people_save_them(write, tmp_path, encoding, newline):
+    config = load_config(write(CONFIG.replace("\n", newline), encoding))
+    assert config.compare.atol == 0.001
+    assert config.schemes["int8"].layers[0].match == "007"
+    assert (config.model.path, config.output) == (tmp_path / "model.onnx", tmp_path / "runs/config")
+
+
+def test_anchors_and_merge_keys(write):
+    text = CONFIG.replace("  int8:\n", "  int8: &base\n").replace(
+        "compare", "  wide: {<<: *base, precision: int16}\ncompare"
+    )
+    wide = load_config(write(text)).schemes["wide"]
+    assert (wide.precision, wide.layers[0].match) == ("int16", "007")
+
+
+def test_a_dumped_config_loads_to_itself(write):
+    config = load_config(write(CONFIG))
+    assert load_config(config.model_dump(mode="json")) == config
+
+
+def test_overrides(write):
+    overrides = ["data.eval.limit=5", "schemes.int8.layers.0.range=[-1, 2e0]", "schemes.amp={precision: amp}"]
+    config = load_config(write(CONFIG), overrides)
+    assert (config.data.eval.limit, config.schemes["int8"].layers[0].range) == (5, (-1, 2))
+    assert config.schemes["amp"].precision == "amp"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (
+            "    precision: int8",
+            "    precison: int8",
+            "line 6: unknown key 'schemes.int8.precison'. Did you mean 'precision'",
+        ),
+        ("match:", "mach:", "line 8: unknown key .* Did you mean 'match'"),
+        ("arrays:", "array:", "line 3: unknown key .* Did you mean 'arrays'"),
+        ("schemes:", "scheme:", "line 4: unknown key 'scheme'. Did you mean 'schemes'"),
+        ("precision: int8", "precision: int4", "line 6: .*'int8'.*not 'int4'"),
+        ("model.onnx", "other.onnx", "line 1: model.*other.onnx does not exist"),
+        ("model: model.onnx\n", "", "'model' is missing"),
+        ("  int8:", "  baseline:", "reserved"),
+        ("  int8:", "  ../up:", "cannot name a run"),
+        ("atol: 1e-3", "atol: -1", "line 9: compare.atol"),
+        ("atol: 1e-3", "atol: true", "line 9: compare.atol: expected a number"),
+        ("atol: 1e-3", "samples: 0", "above 0, or `all`"),
+        ("precision: int16", "range: [2, 1]", r"line 8: .*\[low, high\]"),
+        (", precision: int16", "", "changes nothing"),
+        ("007", "*", "line 8: .*in quotes"),
+        ("    precision: int8", "\tprecision: int8", "line 6: .*not tabs"),
+        ("compare", "model: model.onnx\ncompare", "line 9: the key 'model' is already set on line 1"),
+        ("model.onnx", "!!python/object/apply:os.getcwd []", "line 1: the tag .* is not supported"),
+        ("compare", "target: genric\ncompare", "line 9: .*Did you mean generic"),
+        ("precision: int8", "precision: int8\n    encodings: model", "no effect beside `encodings`"),
+        ("precision: int8", "precision: int8\n    calibration: {method: mse, percentile: 99}", "no effect with"),
+    ],
+)
+def test_mistakes_are_named_with_their_line(write, old, new, message):
+    with pytest.raises(InputError, match=message):
+        load_config(write(CONFIG.replace(old, new)))
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("compare.sample=3", "--set compare.sample=3: unknown key .* Did you mean 'samples'"),
+        ("compare", "dotted.key=value"),
+        ("schemes.int8.layers.4.op=Add", "not a position in a list of 1"),
+    ],
+)
+def test_mistakes_in_overrides(write, override, message):
+    with pytest.raises(InputError, match=message):
+        load_config(write(CONFIG), [override])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "holds no"),
+        (
+            "a0: &a0 [1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}, *a{i}]\n" for i in range(25)),
+            "aliases are expanded",
+        ),
+        ("a: &a [*a]", "nested more than"),
+        ("a: " + "[" * 5000 + "]" * 5000, "nested more than"),
+        ("#" * (5 << 20), "at most 4 MB"),
+    ],
+    ids=["empty", "alias bomb", "cycle", "deep", "large"],
+)
+def test_limits(write, text, message):
+    with pytest.raises(InputError, match=message):
+        load_config(write(text))
