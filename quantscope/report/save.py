@@ -15,6 +15,8 @@ import numpy as np
 from quantscope.core.arrays import Array
 from quantscope.core.results import Report, Row
 from quantscope.core.shards import thread_count
+from quantscope.report.checksums import CHECKSUMS_FILE, file_sha256
+from quantscope.report.result import DETAILS_FILE, REPORT_FILE, RUN_FILE, Result, RunFacts
 
 _PACKAGES = ("quantscope", "numpy", "onnx", "onnxruntime", "apache-tvm")
 _FORMULA_STARTS = ("=", "+", "-", "@")
@@ -31,6 +33,9 @@ class RunLog:
     def lap(self, stage: str) -> None:
         now = time.perf_counter()
         self._seconds[stage], self._last = round(now - self._last, 3), now
+
+    def facts(self) -> RunFacts:
+        return RunFacts(**self.contents())
 
     def contents(self) -> dict[str, Any]:
         return {
@@ -50,8 +55,26 @@ def save_result(folder: Path, report: Report, details: Mapping[str, Array], log:
     write_json(folder / "run.json", log.contents())
 
 
+def write_result(folder: Path, result: Result) -> None:
+    """Write a result's files into a staging folder, and last the checksums of all that it then holds."""
+    write_json(folder / REPORT_FILE, result.report.model_dump(mode="json"))
+    _write_layers(folder / "layers.csv", result.report)
+    if result.details:
+        np.savez_compressed(folder / DETAILS_FILE, allow_pickle=False, **result.details)
+    if result.facts:
+        write_json(folder / RUN_FILE, result.facts.model_dump())
+    if result.checksums:  # a result that came without them is not vouched for now
+        hashes = {path.name: file_sha256(path) for path in sorted(folder.iterdir()) if path.is_file()}
+        checksums = result.checksums.model_copy(update={"results": result.checksums.results | hashes})
+        write_json(folder / CHECKSUMS_FILE, checksums.model_dump())
+
+
 def write_json(path: Path, contents: Any) -> None:
-    path.write_text(json.dumps(contents, indent=1, allow_nan=False) + "\n", encoding="utf-8", newline="\n")
+    write_text(path, json.dumps(contents, indent=1, allow_nan=False) + "\n")
+
+
+def write_text(path: Path, text: str) -> None:
+    path.write_text(text, encoding="utf-8", newline="\n")
 
 
 def _write_layers(path: Path, report: Report) -> None:

@@ -1,0 +1,33 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from quantscope.api.verify import verify
+from quantscope.cli.outcome import ResultFolder, split_pairs
+from quantscope.core.plain import printable
+
+_NAMED_FILES = 10
+
+
+def verify_command(
+    folder: ResultFolder,
+    moved: Annotated[
+        list[str] | None, typer.Option(metavar="OLD=NEW", help="A recorded file or folder, and where it is now.")
+    ] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="DIR", help="Write verify.json.")] = None,
+) -> None:
+    """Check a result's hashes against the model, data, config and result files. Exit 1 on any mismatch."""
+    verification = verify(folder, moved=split_pairs(moved, "--moved"), output=output)
+    for check in verification.checks:
+        count = f" ({len(check.differing)} of {check.files} files differ)" if check.files else ""
+        typer.echo(printable(f"{check.status:8}{check.role:17} {check.path}{count}"))
+        for name in check.differing[:_NAMED_FILES]:
+            typer.echo(printable(f"{'':28}{name}"))
+    if verification.ok:
+        typer.echo(f"All {len(verification.checks)} hashes match.")
+        return
+    statuses = [check.status for check in verification.checks if check.status != "ok"]
+    hint = " For inputs that have moved, add --moved OLD=NEW." if "missing" in statuses else ""
+    typer.echo(f"{len(statuses)} of {len(verification.checks)} do not match, so this result is not about them.{hint}")
+    raise typer.Exit(1)

@@ -1,0 +1,70 @@
+"""The names in a model that sign-off rules select by. A result keeps them, so that new rules need no model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Self
+
+import numpy as np
+from pydantic import BaseModel
+
+from quantscope.core.arrays import Array
+from quantscope.core.errors import InputError, nearest
+
+_KEY = "outline"
+
+
+class LayerNames(BaseModel):
+    """`inner` tensors are those that only a device's trace may hold. `names` are all that select the layer."""
+
+    name: str
+    tensors: list[str]
+    inner: list[str] = []
+    names: list[str] = []
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A run should have each of `tensors`, and may have `optional` ones. `is_named` is false for a glob."""
+
+    tensors: tuple[str, ...]
+    is_named: bool
+    optional: tuple[str, ...] = ()
+
+
+class Outline(BaseModel):
+    layers: list[LayerNames]
+    outputs: list[str]
+
+    def to_arrays(self) -> dict[str, Array]:
+        return {_KEY: np.frombuffer(self.model_dump_json().encode(), np.uint8)}
+
+    @classmethod
+    def from_arrays(cls, details: Mapping[str, Array]) -> Self:
+        return cls.model_validate_json(details[_KEY].tobytes())
+
+    def select_outputs(self, pattern: str, where: str) -> Selection:
+        if pattern in self.outputs:
+            return Selection((pattern,), is_named=True)
+        if matches := tuple(name for name in self.outputs if fnmatchcase(name, pattern)):
+            return Selection(matches, is_named=False)
+        raise InputError(
+            f"{where}: {pattern!r} matches no output of the model. The nearest is {nearest(pattern, self.outputs)!r}."
+        )
+
+    def select_layers(self, pattern: str, where: str) -> Selection:
+        """As a scheme's `match` does: a layer's name, else a node's or a tensor's, else a glob over all three."""
+        named = [layer for layer in self.layers if layer.name == pattern]
+        if not named and any(pattern in (*layer.tensors, *layer.inner) for layer in self.layers):
+            return Selection((pattern,), is_named=True)
+        named = named or [layer for layer in self.layers if pattern in layer.names]
+        layers = named or [layer for layer in self.layers if any(fnmatchcase(name, pattern) for name in layer.names)]
+        if not layers:
+            owners = {name: layer.name for layer in reversed(self.layers) for name in layer.names}
+            closest = owners[str(nearest(pattern, owners))]
+            raise InputError(f"{where}: {pattern!r} matches no layer. The nearest layer is {closest!r}.")
+        return Selection(
+            tuple(name for layer in layers for name in layer.tensors),
+            is_named=bool(named),
+            optional=tuple(name for layer in layers for name in layer.inner),
+        )

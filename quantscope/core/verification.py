@@ -1,0 +1,22 @@
+"""What `verify` finds."""
+
+from typing import Literal
+
+from quantscope.core.results import Record
+
+
+class Check(Record):
+    """One recorded hash against its file. For a folder, `differing` names the files that changed or went missing."""
+
+    role: str
+    path: str
+    status: Literal["ok", "changed", "missing"]
+    files: int | None = None
+    differing: list[str] = []
+
+
+class Verification(Record):
+    format: Literal["quantscope-verification"] = "quantscope-verification"
+    version: Literal[1] = 1
+    ok: bool
+    checks: list[Check]

@@ -1,0 +1,32 @@
+"""A run's per-sample records beside the baseline's on the same samples."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from quantscope.core.arrays import Array
+from quantscope.core.config.root import BASELINE
+from quantscope.metrics.metric import Table
+from quantscope.metrics.scoreboard import Records, Scoreboard
+
+
+@dataclass(frozen=True)
+class Paired:
+    run: Records
+    baseline: Records
+
+    @classmethod
+    def from_details(cls, details: Mapping[str, Array], run: str, scoreboard: Scoreboard) -> Self | None:
+        """None for a run without task metrics. A trace brings the baseline's records for its own samples."""
+        own = _under(details, f"{run}/metrics/")
+        if not own or not scoreboard.metrics:
+            return None
+        baseline = _under(details, f"{run}/baseline_metrics/") or _under(details, f"{BASELINE}/metrics/")
+        return cls(scoreboard.from_arrays(own), scoreboard.from_arrays(baseline))
+
+    def tables(self, metric: str) -> tuple[Table, Table]:
+        return Table.of([one[metric] for one in self.run]), Table.of([one[metric] for one in self.baseline])
+
+
+def _under(details: Mapping[str, Array], prefix: str) -> dict[str, Array]:
+    return {key.removeprefix(prefix): details[key] for key in details if key.startswith(prefix)}

@@ -1,0 +1,140 @@
+"""`quantscope diff`: what moved between two results."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from quantscope.analysis.difference import Limits, run_changes
+from quantscope.core.comparison_results import Change, Difference
+from quantscope.core.errors import InputError, nearest
+from quantscope.core.results import Report
+from quantscope.metrics.intervals import Interval, tango
+from quantscope.metrics.scoreboard import BUILT_IN, Scoreboard
+from quantscope.metrics.signoff.paired import Paired
+from quantscope.report.diff import diff_markdown
+from quantscope.report.folder import staged
+from quantscope.report.result import Result, load_result, result_folder
+from quantscope.report.save import write_json, write_text
+
+_LISTED_SETTINGS = 12
+_LONGEST_VALUE = 60
+
+
+def diff_results(
+    first: Path, second: Path, pairs: Mapping[str, str], limits: Limits, output: Path | None
+) -> Difference:
+    for option, limit in (("--max-db", limits.max_db), ("--max-drop", limits.max_drop)):
+        if limit is not None and not 0 <= limit < math.inf:
+            raise InputError(f"{option} is {limit}. Give a number of 0 or more.")
+    old, new = load_result(result_folder(first)), load_result(result_folder(second))
+    matched = _match_runs(old.report, new.report, pairs)
+    context, changes = [*_changed_inputs(old.report, new.report), *_changed_settings(old.report, new.report)], []
+    for before, after in matched.items():
+        name = before if before == after else f"{before} > {after}"
+        is_paired = _samples(old, before) == _samples(new, after)
+        if not is_paired:
+            context.append(f"{name} ran on other samples, so its figures differ by chance too, and are not paired.")
+        intervals = _paired_intervals(old, before, new, after) if is_paired else {}
+        changes += run_changes(name, old.report.runs[before], new.report.runs[after], intervals, limits)
+    if not pairs:
+        gone = [name for name in old.report.runs if name not in matched]
+        added = [name for name in new.report.runs if name not in matched.values()]
+        changes += [
+            Change(run=one, kind="run", subject=one, old="present", new="absent", regression=True) for one in gone
+        ]
+        changes += [Change(run=one, kind="run", subject=one, old="absent", new="present") for one in added]
+    changes.sort(key=lambda change: (not change.regression, change.kind == "layer"))
+    difference = Difference(regression=any(change.regression for change in changes), context=context, changes=changes)
+    with staged(output) as stage:
+        if stage:
+            write_json(stage / "diff.json", difference.model_dump(mode="json"))
+            write_text(stage / "diff.md", diff_markdown(difference))
+    return difference
+
+
+def _match_runs(old: Report, new: Report, pairs: Mapping[str, str]) -> dict[str, str]:
+    for names, report, which in ((list(pairs), old, "first"), (list(pairs.values()), new, "second")):
+        for name in names:
+            if name not in report.runs:
+                raise InputError(
+                    f"The {which} result has no run {name!r}. Did you mean {nearest(name, report.runs)!r}?"
+                )
+    if pairs:
+        return dict(pairs)
+    if len(old.runs) == len(new.runs) == 1:
+        return dict(zip(old.runs, new.runs, strict=True))
+    if not (common := {name: name for name in old.runs if name in new.runs}):
+        raise InputError(
+            f"The results share no run: one has {', '.join(old.runs)} and the other {', '.join(new.runs)}. "
+            "Say which to compare with --pair OLD=NEW."
+        )
+    return common
+
+
+def _hashes(report: Report) -> dict[str, list[str]]:
+    hashes: dict[str, list[str]] = {}
+    for digest in report.evidence.inputs if report.evidence else ():
+        hashes.setdefault(digest.role, []).append(digest.sha256)
+    return {role: sorted(values) for role, values in hashes.items()}
+
+
+def _samples(result: Result, run: str) -> tuple[Any, ...]:
+    """What two runs must share to be paired: the data's files, and the samples taken from them."""
+    is_trace = result.report.runs[run].source == "trace"
+    roles = (f"traces.{run}.inputs", f"traces.{run}.labels") if is_trace else ("data.eval",)
+    indices = result.details.get(f"{run}/samples" if is_trace else "samples")
+    hashes = _hashes(result.report)
+    return [hashes.get(role) for role in roles], None if indices is None else indices.tolist()
+
+
+def _paired_intervals(old: Result, before: str, new: Result, after: str) -> dict[str, Interval]:
+    """Built-in metrics only, since a user's own would mean running code that a result names."""
+    records, measured = [], []
+    for result, run in ((old, before), (new, after)):
+        scoreboard = Scoreboard([name for name in result.report.runs[run].metrics if name in BUILT_IN])
+        records.append(Paired.from_details(result.details, run, scoreboard))
+        measured.append(scoreboard.metrics)
+    earlier, later = records
+    if earlier is None or later is None or len(earlier.run) != len(later.run):
+        return {}
+    intervals = {}
+    for name in (name for name in measured[0] if name in measured[1]):
+        confidence, metric = new.report.runs[after].metrics[name].confidence, scoreboard.metrics[name]
+        hits, earlier_hits = map(metric.hits, Paired(later.run, earlier.run).tables(name))
+        if hits is not None and earlier_hits is not None:  # the scoreboard would take a baseline's agreement for 1
+            outcomes = (hits & earlier_hits, hits & ~earlier_hits, ~hits & earlier_hits, ~hits & ~earlier_hits)
+            both, new_only, old_only, neither = (int(outcome.sum()) for outcome in outcomes)
+            intervals[name] = tango(both, new_only, old_only, neither, confidence)
+        elif interval := scoreboard.interval(name, later.run, earlier.run, 1.0, confidence, new.report.config["seed"]):
+            intervals[name] = interval
+    return intervals
+
+
+def _changed_inputs(old: Report, new: Report) -> Iterator[str]:
+    before, after = _hashes(old), _hashes(new)
+    if changed := [role for role in before | after if before.get(role) != after.get(role)]:
+        yield f"Files that differ: {', '.join(changed)}."
+
+
+def _changed_settings(old: Report, new: Report) -> Iterator[str]:
+    before, after = dict(_flattened(old.config, "")), dict(_flattened(new.config, ""))
+    changed = [key for key in before | after if before.get(key) != after.get(key)]
+    for key in changed[:_LISTED_SETTINGS]:
+        yield f"{key}: {_shortened(before.get(key))} > {_shortened(after.get(key))}"
+    if len(changed) > _LISTED_SETTINGS:
+        yield f"{len(changed) - _LISTED_SETTINGS} more settings differ."
+
+
+def _flattened(value: Any, key: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict) or (isinstance(value, list) and all(isinstance(item, dict) for item in value)):
+        for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _flattened(inner, f"{key}.{name}" if key else str(name))
+    else:
+        yield key, value
+
+
+def _shortened(value: Any) -> str:
+    text = "unset" if value is None else value if isinstance(value, str) else json.dumps(value)
+    return text if len(text) <= _LONGEST_VALUE else f"...{text[3 - _LONGEST_VALUE :]}"

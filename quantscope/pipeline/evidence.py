@@ -1,0 +1,73 @@
+"""SHA-256 digests of all that a result depends on."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from quantscope.core.config.root import Config
+from quantscope.core.hooks import hook_file
+from quantscope.core.signoff_results import Digest
+from quantscope.core.target import builtin_targets
+from quantscope.data import Dataset
+from quantscope.data.folders import list_files
+from quantscope.model.read import read_graph
+from quantscope.report.checksums import Checksums, file_sha256, listing_sha256
+
+# Up to this many files of one role each get a digest of their own in the report.
+_LISTED_FILES = 4
+
+
+def hash_inputs(
+    config: Config, model_files: Sequence[Path], datasets: Mapping[str, Dataset], output: Path | None
+) -> tuple[list[Digest], Checksums]:
+    """`datasets` are by their key under `data`. Files in `output` are results, even inside a trace's folder."""
+    files = {"model": list(model_files)}
+    if config.baseline:
+        files["baseline"] = list(read_graph(config.baseline)[1])
+    files |= {f"data.{key}": dataset.files() for key, dataset in datasets.items()}
+    for role, path in _named_paths(config):
+        inside = _files_in(path, output) if path.is_dir() else [path]
+        files.setdefault(role, []).extend(inside)
+
+    hashes = {path: file_sha256(path) for path in {path for paths in files.values() for path in paths}}
+    digests, listings = [], {}
+    for role, paths in files.items():
+        if len(paths) <= _LISTED_FILES:
+            digests += [Digest(role=role, path=str(path), sha256=hashes[path]) for path in dict.fromkeys(paths)]
+            continue
+        folder = Path(os.path.commonpath([path.parent for path in paths]))
+        listing = {path.relative_to(folder).as_posix(): hashes[path] for path in sorted(paths)}
+        digests.append(Digest(role=role, path=str(folder), sha256=listing_sha256(listing), files=len(listing)))
+        listings[digests[-1].sha256] = listing
+    return digests, Checksums(listings=listings)
+
+
+def _named_paths(config: Config) -> Iterator[tuple[str, Path]]:
+    """Files and folders that the config names beside the models and the data, each with its key."""
+    if config.target not in builtin_targets():
+        yield "target", Path(config.target)
+    if config.postprocess:
+        yield "postprocess", hook_file(config.postprocess)
+    yield from (("metrics", hook_file(name)) for name in config.metrics if ":" in name)
+    for name, scheme in config.schemes.items():
+        if scheme.encodings and scheme.encodings != "model":
+            yield f"schemes.{name}.encodings", Path(scheme.encodings)
+    for key, value in config.model_dump(exclude={"model", "baseline", "data", "output"}).items():
+        yield from _paths_in(value, key)
+
+
+def _paths_in(value: Any, key: str) -> Iterator[tuple[str, Path]]:
+    if isinstance(value, Path):
+        yield key, value
+    elif isinstance(value, dict):
+        for name, inner in value.items():
+            yield from _paths_in(inner, f"{key}.{name}")
+
+
+def _files_in(folder: Path, output: Path | None) -> list[Path]:
+    files = [folder / name for name in list_files(folder)]
+    if output and output.resolve() != folder.resolve() and output.resolve().is_relative_to(folder.resolve()):
+        results = folder / output.resolve().relative_to(folder.resolve())
+        return [file for file in files if not file.is_relative_to(results)]
+    return files

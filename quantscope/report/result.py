@@ -1,0 +1,128 @@
+"""A result folder in memory: all that a renderer may use."""
+
+import json
+import zipfile
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import numpy as np
+from pydantic import BaseModel, ValidationError
+
+from quantscope.core.arrays import Array
+from quantscope.core.errors import InputError
+from quantscope.core.results import Record, Report
+from quantscope.core.tuning_results import SENSITIVITY_FILE, TUNING_FILE, Sensitivity, Tuning
+from quantscope.report.checksums import CHECKSUMS_FILE, Checksums, file_sha256
+
+REPORT_FILE = "report.json"
+DETAILS_FILE = "details.npz"
+ENCODINGS_FILE = "encodings.json"
+PAGE_FILE = "report.html"
+RUN_FILE = "run.json"
+
+Schema = TypeVar("Schema", bound=BaseModel)
+
+
+class RunFacts(Record):
+    """`run.json`: what differs from one run to the next."""
+
+    format: str = "quantscope-run"
+    version: int = 1
+    started: str
+    seconds: dict[str, float] = {}
+    host: dict[str, Any] = {}
+    versions: dict[str, str] = {}
+
+
+@dataclass(frozen=True)
+class Result:
+    """`left_out` says why a sensitivity or tuning file in the folder is not shown."""
+
+    report: Report
+    details: Mapping[str, Array] = field(default_factory=dict)
+    checksums: Checksums | None = None
+    facts: RunFacts | None = None
+    sensitivity: Sensitivity | None = None
+    tuning: Tuning | None = None
+    left_out: tuple[str, ...] = ()
+
+    def runs_of_plan(self, *hashes: str) -> list[str]:
+        return [name for name, run in self.report.runs.items() if run.plan_hash in hashes]
+
+    def with_studies(self, folder: Path) -> Self:
+        """With the folder's sensitivity and tuning files, each only if it is about one of this report's plans."""
+        left_out: list[str] = []
+
+        def read(name: str, schema: type[Schema], *keys: str) -> Schema | None:
+            try:
+                study = _read_optional(folder / name, schema)
+            except InputError:  # a stray file must not cost a finished evaluation
+                left_out.append(f"{name} is not shown: it cannot be read.")
+                return None
+            if study and not self.runs_of_plan(*(getattr(study, key) for key in keys)):
+                left_out.append(f"{name} is not shown: it is about another model, scheme or calibration.")
+                return None
+            return study
+
+        sensitivity = read(SENSITIVITY_FILE, Sensitivity, "plan_hash")
+        tuning = read(TUNING_FILE, Tuning, "start_plan_hash", "tuned_plan_hash")
+        return replace(self, sensitivity=sensitivity, tuning=tuning, left_out=tuple(left_out))
+
+
+def result_folder(path: Path) -> Path:
+    """A result's folder, given that or its `report.json`."""
+    folder = path.parent if path.name == REPORT_FILE and path.is_file() else path
+    if not (folder / REPORT_FILE).is_file():
+        raise InputError(f"{path} holds no {REPORT_FILE}. Give the output folder of `quantscope eval` or `compare`.")
+    return folder
+
+
+def load_result(folder: Path) -> Result:
+    """Only `report.json` must be there. Figures that changed since they were written are refused."""
+    checksums = read_checksums(folder)
+    for name in (REPORT_FILE, DETAILS_FILE):
+        recorded = checksums.results.get(name) if checksums else None
+        if recorded and (folder / name).exists() and file_sha256(folder / name) != recorded:
+            raise InputError(f"{folder / name} has changed since it was written. Restore it, or run eval again.")
+    facts = _read_optional(folder / RUN_FILE, RunFacts)
+    return Result(read_report(folder), _read_details(folder / DETAILS_FILE), checksums, facts).with_studies(folder)
+
+
+def read_report(folder: Path) -> Report:
+    return _read(folder / REPORT_FILE, Report)
+
+
+def read_checksums(folder: Path) -> Checksums | None:
+    return _read_optional(folder / CHECKSUMS_FILE, Checksums)
+
+
+def _read_optional(path: Path, schema: type[Schema]) -> Schema | None:
+    return _read(path, schema) if path.exists() else None
+
+
+def _read(path: Path, schema: type[Schema]) -> Schema:
+    try:
+        return schema.model_validate(json.loads(path.read_bytes()))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise InputError(
+            f"{path} is damaged, or from another version of quantscope "
+            f"({'.'.join(map(str, problem['loc']))}: {problem['msg']}). Run eval again."
+        ) from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON ({error}). Restore it, or run eval again.") from error
+
+
+def _read_details(path: Path) -> dict[str, Array]:
+    if not path.exists():
+        return {}
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
+            return dict(arrays)
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"{path} is damaged ({error}). Restore it, or run eval again.") from error
