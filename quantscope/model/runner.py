@@ -17,6 +17,22 @@ from quantscope.core.sample import InputSpec, Sample
 from quantscope.model.graph import Graph, Node
 from quantscope.model.proto import is_large, to_proto
 
+_UNSAFE_OPTIMIZERS = [
+    # These drop a Relu or Clip before a QuantizeLinear, on assumptions about its range.
+    "ReluQuantRewrite",
+    "ClipQuantRewrite",
+    # These match across Cast nodes, and would take a rounding to fp16 out with them.
+    "CastChainElimination",
+    "LayerNormFusionL1",
+    "LayerNormFusionL2",
+    "SimplifiedLayerNormFusion",
+    "SkipLayerNormFusion",
+    "EmbedLayerNormFusion",
+    "AttentionFusion",
+    "FastGeluFusion",
+    "MatmulTransposeFusion",
+]
+
 
 class Runner:
     """Safe to call from several threads. A call uses one core, so its result does not depend on how many there are."""
@@ -48,8 +64,7 @@ class Runner:
                 model.SerializeToString(),
                 options,
                 providers=["CPUExecutionProvider"],
-                # These drop a Relu or Clip before a QuantizeLinear, on assumptions about its range.
-                disabled_optimizers=["ReluQuantRewrite", "ClipQuantRewrite"],
+                disabled_optimizers=_UNSAFE_OPTIMIZERS,
                 enable_fallback=False,
             )
         except Exception as error:  # onnxruntime's exceptions share no base class

@@ -68,6 +68,18 @@ def test_an_overflow_inside_a_layer_shows_though_its_output_is_finite(tmp_path):
     assert run_scheme(path, data, precision="amp").outputs[0].sqnr_db > 60
 
 
+@pytest.mark.parametrize("precision", ["fp16", "amp"])
+def test_the_runtimes_fusions_keep_every_rounding(tmp_path, precision):
+    text = """g (float[N, 8] x) => (y) {
+        m = ReduceMean<axes = [-1]>(x) d = Sub(x, m) s = Pow(d, two) v = ReduceMean<axes = [-1]>(s) e = Add(v, eps)
+        r = Sqrt(e) n = Div(d, r) g = Mul(n, gain) o = Add(g, gain) t = Transpose(o) y = MatMul(t, o) }"""
+    x = normal(1, 8)
+    plan = plan_of(save_model(tmp_path, text, two=2.0, eps=1e-5, gain=normal(8, seed=1)), x, precision)
+    expected = ReferenceEvaluator(to_proto(lower_to_qdq(plan).graph)).run(None, {"x": x})[0]
+    for traced in (True, False):
+        np.testing.assert_array_equal(OnnxRuntimeEngine(plan).run({"x": x}, traced).tensors["y"].codes, expected)
+
+
 def test_a_nan_is_not_hidden_by_its_integer_code(tmp_path):
     path = save_model(tmp_path, "g (float[N, 3] x) => (y) { [ratio] y = Div(x, x) }")
     row = rows_of(run_scheme(path, {"x": np.float32([[1e-4, 1, 2]])}))["ratio"]
