@@ -1,5 +1,6 @@
 """Picks and opens an engine."""
 
+import os
 from collections.abc import Iterable, Mapping
 from typing import Literal
 
@@ -7,8 +8,12 @@ from quantscope.core.arrays import Shape
 from quantscope.core.errors import InputError
 from quantscope.engines.base import Engine
 from quantscope.engines.onnxruntime import OnnxRuntimeEngine
+from quantscope.engines.tvm.engine import TvmEngine, find_obstacle
 from quantscope.model.network import Network
 from quantscope.quant.plan import Plan
+
+MOST_SHAPES = 8
+_NO_PROCESS = None if os.name == "posix" else "The tvm engine needs Linux or macOS"
 
 
 def choose_engine(network: Network, shapes: Iterable[Mapping[str, Shape]]) -> tuple[Literal["onnxruntime", "tvm"], str]:
@@ -16,10 +21,23 @@ def choose_engine(network: Network, shapes: Iterable[Mapping[str, Shape]]) -> tu
 
     `shapes` yields each sample's input shapes lazily, so stop reading once the answer is known.
     """
-    return "onnxruntime", "it is the only engine"
+    distinct: list[Mapping[str, Shape]] = []
+    for shape in shapes:
+        if shape not in distinct:
+            distinct.append(shape)
+        if len(distinct) > MOST_SHAPES:
+            return "onnxruntime", f"the data has more than {MOST_SHAPES} input shapes, and TVM compiles once for each"
+    if obstacle := _NO_PROCESS or find_obstacle(network, distinct):
+        return "onnxruntime", obstacle
+    return "tvm", "TVM imports every operator"
+
+
+def require_tvm(network: Network) -> None:
+    """Refuse a model that TVM cannot compile, before any long work."""
+    shapes = {spec.name: network.shapes[spec.name] for spec in network.graph.inputs}
+    if obstacle := _NO_PROCESS or find_obstacle(network, [shapes]):
+        raise InputError(f"{obstacle}. Use `engine: onnxruntime` or `engine: auto`.")
 
 
 def open_engine(name: Literal["onnxruntime", "tvm"], plan: Plan) -> Engine:
-    if name == "tvm":
-        raise InputError("This version has no tvm engine. Use `engine: onnxruntime`.")
-    return OnnxRuntimeEngine(plan)
+    return TvmEngine(plan) if name == "tvm" else OnnxRuntimeEngine(plan)

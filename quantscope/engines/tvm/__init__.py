@@ -1,0 +1,1 @@
+"""The TVM engine. TVM itself is imported only in a child process."""

@@ -1,0 +1,107 @@
+"""The process that TVM runs in, seen from the parent. A crash in there becomes an `EngineError` here."""
+
+import atexit
+import os
+import queue
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from typing import Any
+
+from quantscope.core.errors import EngineError, InputError
+from quantscope.engines.tvm import wire
+
+
+class Child:
+    """Each call has a connection and a thread of its own in the child, so calls from several threads overlap."""
+
+    def __init__(self) -> None:
+        self.owner = os.getpid()
+        self._control, theirs = socket.socketpair()
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._idle: queue.SimpleQueue[socket.socket] = queue.SimpleQueue()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "quantscope.engines.tvm.server", str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"},
+                start_new_session=True,  # Ctrl-C is the parent's to handle. The child ends when the parent does.
+            )
+
+    @property
+    def is_running(self) -> bool:
+        return self.owner == os.getpid() and self.process.poll() is None
+
+    def call(self, function: str, *arguments: object) -> Any:
+        """Run `module.function` of this package in the child."""
+        try:
+            channel = self._channel()
+            try:
+                wire.send(channel, (function, arguments))
+                exit_code, answer = wire.receive(channel)
+            except BaseException:
+                channel.close()
+                raise
+        except (EOFError, OSError) as error:
+            raise EngineError(self._cause_of_death(error)) from error
+        self._idle.put(channel)
+        if exit_code:
+            raise InputError(answer) if exit_code == InputError.exit_code else EngineError(answer)
+        return answer
+
+    def stop(self) -> None:
+        if self.owner != os.getpid():
+            return
+        self.process.kill()
+        self.process.wait()
+        while not self._idle.empty():
+            self._idle.get().close()
+        self._control.close()
+        self._log.close()
+
+    def _channel(self) -> socket.socket:
+        try:
+            return self._idle.get_nowait()
+        except queue.Empty:
+            ours, theirs = socket.socketpair()
+            with theirs:
+                socket.send_fds(self._control, [b"+"], [theirs.fileno()])
+            return ours
+
+    def _cause_of_death(self, error: Exception) -> str:
+        try:
+            code = self.process.wait(timeout=10)
+        except subprocess.TimeoutExpired:
+            return f"The connection to the TVM process broke: {error!r}."
+        how = f"exited with code {code}" if code >= 0 else f"crashed: {signal.strsignal(-code)}"
+        if code == -signal.SIGKILL:
+            how += ", perhaps for lack of memory"
+        last_words = self._last_words() if code > 0 else ""
+        return f"The TVM process {how}.{last_words} Use `engine: onnxruntime` to do without it."
+
+    def _last_words(self) -> str:
+        if self._log.closed:
+            return ""
+        self._log.seek(0)
+        lines = self._log.read().decode(errors="replace").strip().splitlines()
+        return f" Its last output was {lines[-1][:300]!r}." if lines else ""
+
+
+_lock = threading.Lock()
+_shared: Child | None = None
+
+
+def shared_child() -> Child:
+    """One process serves every engine, since importing TVM takes a second or two. One that has died is replaced."""
+    global _shared
+    with _lock:
+        if _shared is None or not _shared.is_running:
+            _shared = Child()
+            atexit.register(_shared.stop)
+        return _shared

@@ -1,0 +1,53 @@
+"""A built module, ready to run samples."""
+
+import json
+import queue
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from quantscope.core.arrays import Array
+from quantscope.engines.tvm.cache import Cache
+from quantscope.engines.tvm.codegen import link
+from quantscope.engines.tvm.frontend.module import Imported
+from quantscope.engines.tvm.machine import Machine
+from quantscope.engines.tvm.passes.layout import OUTPUT_AXES
+from quantscope.engines.tvm.pipeline import Pass, apply
+from quantscope.engines.tvm.program import Outcome
+
+
+class Executable:
+    """Safe to run from several threads. It computes every layer's outputs each time, so tracing changes nothing."""
+
+    def __init__(
+        self, imported: Imported, passes: Sequence[Pass], machine: Machine, cache: Cache, threads: int = 1
+    ) -> None:
+        module = apply(imported.module, passes, machine)
+        attributes = module["main"].attrs
+        self._slots = imported.slots
+        self._axes = json.loads(attributes[OUTPUT_AXES]) if OUTPUT_AXES in attributes else [None] * len(self._slots)
+        self._linked = link(module, machine, cache, threads)
+        self._idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def run(self, inputs: Sequence[Array], wanted: Collection[str] | None = None) -> Outcome:
+        """`wanted` limits the tensors that are handed over and checked for NaN. Overflows are always counted."""
+        try:
+            main = self._idle.get_nowait()
+        except queue.Empty:
+            main = relax.VirtualMachine(self._linked, tvm.cpu())["main"]
+        results = main(*(tvm.runtime.tensor(np.asarray(values, order="C")) for values in inputs))
+        tensors: dict[str, Array] = {}
+        counts: dict[str, Counter[str]] = {"nonfinite": Counter(), "overflow": Counter()}
+        for place, slot in enumerate(self._slots):
+            if wanted is None or slot.name in wanted or slot.kind == "overflow":
+                values = np.from_dlpack(results[place])
+                if slot.kind == "tensor":
+                    tensors[slot.name] = np.array(values.transpose(self._axes[place] or range(values.ndim)), order="C")
+                elif count := np.count_nonzero(values):
+                    counts[slot.kind][slot.name] += int(count)
+        self._idle.put(main)
+        return Outcome(tensors, dict(counts["nonfinite"]), dict(counts["overflow"]))

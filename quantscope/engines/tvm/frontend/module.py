@@ -1,0 +1,273 @@
+"""Imports a program at fixed input shapes, as one Relax function that returns every layer's outputs."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from quantscope.core.arrays import Array, Shape
+from quantscope.core.encoding import FP16, FP32, Encoding
+from quantscope.core.errors import InputError
+from quantscope.engines.tvm.frontend.integer import IntegerEmitter
+from quantscope.engines.tvm.frontend.nodes import Site, Unsupported, check_operator, convert
+from quantscope.engines.tvm.passes.body import Body, Expr, Module, constant, static_shape
+from quantscope.engines.tvm.program import Program
+from quantscope.model import operators
+from quantscope.model.graph import Node
+from quantscope.model.runner import Runner
+from quantscope.quant.integer import terms
+from quantscope.quant.integer.describe import describe, requantized
+from quantscope.quant.integer.layers import is_integer_layer, moves_codes
+from quantscope.quant.plan import LayerPlan
+
+op = relax.op
+
+
+class NotImportable(InputError):
+    """TVM cannot compile an operator. The message names it."""
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One field of the tuple that `main` returns.
+
+    It is the tensor `name` as the hardware holds it, or flags: for elements of that tensor that are not finite, or for
+    the accumulators of the layer `name` that overflowed. `layer` is None for a model output that no layer computes.
+    """
+
+    kind: Literal["tensor", "nonfinite", "overflow"]
+    name: str
+    layer: str | None
+
+
+@dataclass(frozen=True)
+class Imported:
+    """`main` takes the graph's inputs in order. Passes keep the order of its outputs, so `slots` stay true."""
+
+    module: Module
+    slots: tuple[Slot, ...]
+
+
+def import_program(program: Program, shapes: Mapping[str, Shape]) -> Imported:
+    return _Importer(program).run(shapes)
+
+
+def layers_of_bindings(module: Module, slots: tuple[Slot, ...]) -> list[tuple[Expr, str | None]]:
+    """Each variable that `main` binds, with the first layer whose outputs depend on it.
+
+    It follows the data back from the outputs, so it holds after any pass that leaves `main` pure and returning a tuple.
+    """
+    body = Body.read(module)
+    if body is None:
+        return []
+    owners = {}
+    for slot, output in zip(slots, body.outputs, strict=True):
+        waiting = [output]
+        while waiting:
+            if (value := waiting.pop()) not in owners:
+                owners[value] = slot.layer
+                waiting += value.arguments
+    return [(value.expr, owners.get(value)) for value in body.values]
+
+
+@dataclass(frozen=True)
+class _Held:
+    """A tensor in Relax, or an array if it is known at compile time. With an encoding, it holds codes."""
+
+    value: Expr | Array
+    encoding: Encoding | None = None
+
+    @property
+    def expr(self) -> Expr:
+        return constant(self.value) if isinstance(self.value, np.ndarray) else self.value
+
+    @property
+    def shape(self) -> Shape:
+        return self.value.shape if isinstance(self.value, np.ndarray) else static_shape(self.value) or ()
+
+
+class _Importer:
+    def __init__(self, program: Program) -> None:
+        self.program, self.graph = program, program.graph
+        self.builder = relax.BlockBuilder()
+        self.held = {name: _Held(values) for name, values in self.graph.constants.items()}
+        self.outputs: list[tuple[Slot, Expr]] = []
+        self.prefix = ""
+
+    def run(self, shapes: Mapping[str, Shape]) -> Imported:
+        for spec in self.graph.inputs:
+            if spec.dtype.kind not in "biuf":
+                raise NotImportable(f"TVM cannot take input {spec.name!r}, of type {spec.dtype}")
+        inputs = [
+            relax.Var(_identifier(spec.name), relax.TensorType(shapes[spec.name], spec.dtype.name))
+            for spec in self.graph.inputs
+        ]
+        self.held |= {spec.name: _Held(variable) for spec, variable in zip(self.graph.inputs, inputs, strict=True)}
+        with self.builder.function("main", inputs):
+            with self.builder.dataflow():
+                self._add_everything()
+                returned = self.builder.emit_output(relax.Tuple([expr for _, expr in self.outputs]), "outputs")
+            self.builder.emit_func_output(returned)
+        return Imported(self.builder.get(), tuple(slot for slot, _ in self.outputs))
+
+    def _add_everything(self) -> None:
+        layers = self.program.layers
+        for planned in layers:
+            if not planned.layer.nodes:
+                self.prefix = _identifier(planned.layer.name)
+                self._keep(planned.layer.tensor, _Held(self.held[planned.layer.tensor].value, FP32), planned)
+        owners = {node: planned for planned in layers for node in planned.layer.nodes}
+        for node in self.graph.nodes:
+            owner = owners.get(node)
+            self.prefix = _identifier(owner.layer.name if owner else node.name)
+            try:
+                if owner is None:
+                    self._add_plain_node(node)
+                elif not is_integer_layer(owner, self.graph.constants):
+                    self._add_float_node(node, owner)
+                elif node is owner.layer.nodes[0]:
+                    self._add_integer_layer(owner)
+            except Unsupported as reason:
+                raise NotImportable(f"TVM cannot import {node.kind} node {node.name!r}: {reason}") from reason
+        activations = {name for planned in layers for name in planned.outputs}
+        for name in self.graph.outputs:
+            if name not in activations:
+                self.outputs.append((Slot("tensor", name, None), self.held[name].expr))
+
+    def _emit(self, expr: Expr) -> Expr:
+        return expr if isinstance(expr, relax.Var | tvm.ir.GenericConst) else self.builder.emit(expr, self.prefix)
+
+    def _convert(self, node: Node, inputs: list[Expr | Array | None]) -> dict[str, Expr]:
+        check_operator(node)
+        results = convert(Site(self.builder, node, inputs, self.graph.opsets[""]))
+        return {name: self._emit(result) for name, result in zip(node.outputs, results, strict=False) if name}
+
+    def _checked(self, name: str, expr: Expr) -> Expr:
+        if name in self.program.dtypes and str(expr.ty.dtype) != self.program.dtypes[name].name:
+            raise Unsupported(f"it would make {name!r} {expr.ty.dtype}, not {self.program.dtypes[name]}")
+        return expr
+
+    def _add_plain_node(self, node: Node) -> None:
+        """Shape and index arithmetic, which is done now if it depends on shapes alone."""
+        if node.kind in ("Shape", "Size"):
+            shape = self.held[node.inputs[0]].shape[node.attribute("start", 0) : node.attribute("end")]
+            self.held[node.outputs[0]] = _Held(np.array(shape if node.kind == "Shape" else np.prod(shape), np.int64))
+            return
+        known = {name: value for name in node.reads if isinstance(value := self.held[name].value, np.ndarray)}
+        if len(known) == len(node.reads) and node.kind not in operators.RANDOM and "Sequence" not in node.op:
+            alone = replace(self.graph, nodes=(node,), inputs=(), outputs=node.writes, constants=known)
+            self.held |= {
+                name: _Held(np.asarray(value)) for name, value in Runner(alone, optimize=False).run({}).items()
+            }
+            return
+        results = self._convert(node, [self._real(self.held[name]) if name else None for name in node.inputs])
+        self.held |= {name: _Held(self._checked(name, expr)) for name, expr in results.items()}
+
+    def _add_float_node(self, node: Node, planned: LayerPlan) -> None:
+        check_operator(node)
+        operands = [self._read(name, planned) if name else None for name in node.inputs]
+        first = operands[0] if operands else None
+        if first and first.encoding and first.encoding.axis is None and moves_codes(node, self.graph.constants):
+            results = {name: _Held(expr, first.encoding) for name, expr in self._move(node, first).items()}
+        else:
+            in_half = node.kind in operators.WEIGHTED and all(part and part.encoding == FP16 for part in operands[:2])
+            inputs = [
+                part and (part.value if in_half and at < 2 else self._real(part)) for at, part in enumerate(operands)
+            ]
+            results = {
+                name: _Held(self._checked(name, expr), FP32) for name, expr in self._convert(node, inputs).items()
+            }
+        for name, result in results.items():
+            if self.program.dtypes.get(name) == np.dtype(np.float32):
+                self._keep(name, result, planned)
+            else:
+                self.held[name] = _Held(result.value)
+
+    def _move(self, node: Node, source: _Held) -> dict[str, Expr]:
+        """Run a node that only moves its first input's elements, on their codes."""
+        assert source.encoding
+        settings = [self._real(self.held[name]) if name else None for name in node.inputs[1:]]
+        if node.kind == "Pad":
+            settings[1:2] = [source.encoding.zero_point.astype(source.encoding.dtype)]
+        return self._convert(node, [source.value, *settings])
+
+    def _add_integer_layer(self, planned: LayerPlan) -> None:
+        node, name = planned.layer.nodes[0], planned.layer.name
+        inputs = {name: self._read(name, planned) for name in planned.inputs}
+        moved: dict[str, Expr] = {}
+
+        def move(term: terms.Moved) -> Expr:
+            if not moved:
+                moved.update(self._move(node, inputs.get(node.inputs[0]) or self._read(node.inputs[0], planned)))
+            return moved[term.output]
+
+        emitter = IntegerEmitter(self._emit, {name: held.expr for name, held in inputs.items()}, move)
+        shapes = {name: held.shape for name, held in inputs.items()}
+        for tensor, result in describe(planned, self.graph.constants, shapes, self.program.arithmetic).items():
+            self.held[tensor] = _Held(emitter.result(result), planned.outputs[tensor])
+            self.outputs.append((Slot("tensor", tensor, name), self.held[tensor].value))
+        self.held |= {tensor: _Held(expr) for tensor, expr in moved.items() if tensor not in planned.outputs}
+        self.outputs += [(Slot("overflow", name, name), flags) for flags in emitter.overflows]
+        if len(node.writes) > 1 and not all(tensor in self.held for tensor in node.writes):
+            raise Unsupported("it computes only some of that operator's outputs")
+
+    def _keep(self, name: str, computed: _Held, planned: LayerPlan) -> None:
+        """Round a float result as the plan says, and watch it for NaN and infinity."""
+        encoding = planned.outputs.get(name, FP16 if planned.precision.rounds_inside else FP32)
+        if name in self.program.watched and encoding.is_integer:
+            self._watch(name, computed, planned)
+        self.held[name] = self._recode(computed, encoding)
+        if name in self.program.watched and not encoding.is_integer:
+            self._watch(name, self.held[name], planned)
+        if name in planned.outputs:
+            self.outputs.append((Slot("tensor", name, planned.layer.name), self.held[name].expr))
+
+    def _watch(self, name: str, held: _Held, planned: LayerPlan) -> None:
+        if held.encoding and not held.encoding.is_integer:
+            flags = self._emit(op.logical_not(op.isfinite(held.expr)))
+            self.outputs.append((Slot("nonfinite", name, planned.layer.name), flags))
+
+    def _read(self, name: str, planned: LayerPlan) -> _Held:
+        if name in planned.constants:
+            return _Held(np.asarray(planned.constants[name].codes), planned.constants[name].encoding)
+        held, wanted = self.held[name], planned.inputs.get(name)
+        if wanted is None or held.encoding is None or held.encoding == wanted:
+            return held
+        if not (wanted.is_integer and held.encoding.is_integer):
+            return self._recode(held, wanted)
+        result = requantized(terms.Codes(name, held.encoding), wanted, self.program.arithmetic)
+        return _Held(IntegerEmitter(self._emit, {name: held.expr}).result(result), wanted)
+
+    def _real(self, held: _Held) -> Expr | Array:
+        """Codes as float32 values."""
+        encoding = held.encoding
+        if encoding is None or encoding == FP32:
+            return held.value
+        if isinstance(held.value, np.ndarray):
+            with np.errstate(over="ignore"):
+                return encoding.dequantize(held.value).astype(np.float32)
+        value = op.astype(held.value, "float32")
+        if encoding.is_integer:
+            value = op.subtract(value, constant(encoding.zero_point, np.float32))
+            value = op.multiply(value, constant(encoding.scale, np.float32))
+        return self._emit(value)
+
+    def _recode(self, held: _Held, encoding: Encoding) -> _Held:
+        """Through float32, and as QuantizeLinear rounds. NaN takes the zero point."""
+        if held.encoding == encoding:
+            return held
+        value = _Held(self._real(held)).expr
+        if encoding.is_integer:
+            low, high = (constant(end - encoding.zero_point, np.float32) for end in encoding.code_range)
+            steps = self._emit(op.round(op.divide(value, constant(encoding.scale, np.float32))))
+            steps = op.where(op.isnan(steps), constant(0, np.float32), op.minimum(op.maximum(steps, low), high))
+            value = op.add(op.astype(steps, "int32"), constant(encoding.zero_point, np.int32))
+        return _Held(self._emit(value if encoding == FP32 else op.astype(value, encoding.dtype.name)), encoding)
+
+
+def _identifier(name: str) -> str:
+    return re.sub(r"^(?=\d|$)", "_", re.sub(r"\W+", "_", name, flags=re.ASCII).strip("_"))

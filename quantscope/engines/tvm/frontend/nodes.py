@@ -1,0 +1,193 @@
+"""One ONNX node in Relax: by TVM's importer, but for the operators whose geometry or types we must control."""
+
+import contextlib
+import io
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from tvm import relax
+from tvm.relax.frontend.onnx import onnx_frontend
+
+from quantscope.core.arrays import Array, Shape
+from quantscope.engines.tvm.frontend.windows import convolve, max_pool, spread_out
+from quantscope.engines.tvm.passes.body import Expr, constant, static_shape
+from quantscope.model.graph import Node
+from quantscope.quant.integer.window import Window, average_counts, untransposed
+
+op = relax.op
+_CONVERTERS = onnx_frontend._get_convert_map()
+
+
+class Unsupported(Exception):
+    """Why a node cannot be imported. The text continues a sentence about that node."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """A node with its inputs: arrays where they are constant, and None where they are left out."""
+
+    builder: Any
+    node: Node
+    inputs: Sequence[Expr | Array | None]
+    opset: int
+
+    def given(self, position: int) -> Expr | Array | None:
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    def tensor(self, position: int) -> Expr:
+        value = self.given(position)
+        return constant(value) if isinstance(value, np.ndarray) else value
+
+    def shape(self, position: int) -> Shape:
+        value = self.inputs[position]
+        return value.shape if isinstance(value, np.ndarray) else static_shape(value) or ()
+
+    def dtype(self, position: int) -> str:
+        value: Any = self.inputs[position]
+        return str(value.dtype if isinstance(value, np.ndarray) else value.ty.dtype)
+
+    def setting(self, position: int) -> Array | None:
+        value = self.given(position)
+        if value is not None and not isinstance(value, np.ndarray):
+            raise Unsupported(f"its input {self.node.inputs[position]!r} is not constant")
+        return value
+
+
+def check_operator(node: Node) -> None:
+    if node.domain or node.bodies or node.op not in {*_CONVERTERS, *_OWN}:
+        raise Unsupported("it has no such operator" if not node.bodies else "it has a subgraph")
+
+
+def convert(site: Site) -> list[Expr]:
+    """One tensor of a fixed shape for each of the node's outputs."""
+    try:
+        own = _OWN.get(site.node.op)
+        result = own(site) if own else None
+        result = site.builder.normalize(_by_tvm(site) if result is None else result)
+        parts = [result]
+        if isinstance(result, relax.Tuple):
+            parts = list(result.fields)
+        elif isinstance(result.ty, relax.TupleType):
+            bundle = site.builder.emit(result)
+            parts = [relax.TupleGetItem(bundle, place) for place in range(len(result.ty.fields))]
+        parts = [site.builder.normalize(part) for part in parts[: len(site.node.outputs)]]
+    except Unsupported:
+        raise
+    except Exception as error:  # the importer refuses with assertions and errors of every kind
+        raise Unsupported(" ".join(str(error).split())[:300] or type(error).__name__) from error
+    if any(site.node.outputs[len(parts) :]):
+        raise Unsupported("it computes only some of that operator's outputs")
+    if any(static_shape(part) is None for part in parts):
+        raise Unsupported("the shape of its output is not fixed")
+    return parts
+
+
+def _by_tvm(site: Site) -> Expr:
+    node = site.node
+    attributes = onnx_frontend.ONNXGraphImporter._parse_attr(None, node.attributes.values())
+    attributes["tvm_custom"] = {"name": node.name, "num_outputs": len(node.outputs)}
+    inputs = onnx_frontend.onnx_input(site.tensor(position) for position in range(len(site.inputs)))
+    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+        return _CONVERTERS[node.op].get_converter(site.opset)(site.builder, inputs, attributes, [{}, {}])
+
+
+def _sum_type(site: Site) -> str:
+    """Products of fp16 values are summed in float32."""
+    return site.dtype(0).replace("float16", "float32")
+
+
+def _convolution(site: Site) -> Expr:
+    node, source, weights = site.node, site.tensor(0), site.tensor(1)
+    size, (rows, columns, *kernel), groups = site.shape(0)[2:], site.shape(1), node.attribute("group", 1)
+    if node.op == "Conv":
+        window = Window.declared(node, size, tuple(kernel))
+    else:
+        window = Window.of_transposed(node, size, tuple(kernel))
+        steps = tuple(node.attribute("strides", [1] * len(size)))
+        source = spread_out(source, site.shape(0), site.dtype(0), steps, window, 0)
+        # The equivalent Conv's weights have their first two axes swapped within each group, and are flipped.
+        if isinstance(values := site.given(1), np.ndarray):
+            weights = constant(untransposed(values, groups))
+        else:
+            weights = op.permute_dims(op.reshape(weights, [groups, rows // groups, columns, -1]), [0, 2, 1, 3])
+            weights = op.reshape(op.flip(weights, 3), [groups * columns, rows // groups, *kernel])
+    result = convolve(source, weights, window, groups, _sum_type(site))
+    if (bias := site.given(2)) is None:
+        return result
+    shape = [-1, *[1] * len(size)]
+    return op.add(result, constant(bias.reshape(shape)) if isinstance(bias, np.ndarray) else op.reshape(bias, shape))
+
+
+def _gemm(site: Site) -> Expr:
+    node, operands = site.node, []
+    for position, flag in enumerate(("transA", "transB")):
+        value = site.given(position)
+        if not node.attribute(flag, 0):
+            operands.append(site.tensor(position))
+        else:
+            operands.append(constant(value.T) if isinstance(value, np.ndarray) else op.permute_dims(value))
+
+    def scaled(value: Expr, name: str) -> Expr:
+        factor = node.attribute(name, 1)
+        return value if factor == 1 else op.multiply(value, constant(factor, _sum_type(site)))
+
+    result = scaled(op.matmul(*operands, out_dtype=_sum_type(site)), "alpha")
+    return result if site.given(2) is None else op.add(result, scaled(site.tensor(2), "beta"))
+
+
+def _max_pool(site: Site) -> Expr:
+    return max_pool(site.tensor(0), Window.of_pool(site.node, site.shape(0)[2:]))
+
+
+def _average_pool(site: Site) -> Expr:
+    (_, channels, *size), dtype = site.shape(0), site.dtype(0)
+    window = Window.of_pool(site.node, tuple(size))
+    sums = convolve(site.tensor(0), constant(np.ones((channels, 1, *window.kernel), dtype)), window, channels, dtype)
+    return op.divide(sums, constant(average_counts(site.node, tuple(size)), dtype))
+
+
+def _gather(site: Site) -> Expr:
+    """TVM's own reads beyond the table for an index that is out of range. The baseline refuses such a sample."""
+    axis = site.node.attribute("axis", 0) % len(site.shape(0))
+    length, indices = site.shape(0)[axis], site.given(1)
+    if isinstance(indices, np.ndarray):
+        return op.take(site.tensor(0), constant(indices % length), axis)
+    zero, last = constant(0, site.dtype(1)), constant(length - 1, site.dtype(1))
+    indices = op.where(op.less(indices, zero), op.add(indices, constant(length, site.dtype(1))), indices)
+    return op.take(site.tensor(0), op.minimum(op.maximum(indices, zero), last), axis)
+
+
+def _clip(site: Site) -> Expr:
+    value = site.tensor(0)
+    for position, limit in ((1, op.maximum), (2, op.minimum)):
+        if site.given(position) is not None:
+            value = limit(
+                value, op.reshape(site.tensor(position), []) if site.shape(position) else site.tensor(position)
+            )
+    return value
+
+
+def _reshape(site: Site) -> Expr:
+    wanted, shape = site.setting(1), site.shape(0)
+    assert wanted is not None
+    copies = not site.node.attribute("allowzero", 0)
+    sizes = [shape[axis] if size == 0 and copies else size for axis, size in enumerate(wanted.tolist())]
+    rest = -math.prod(sizes)
+    return op.reshape(site.tensor(0), [math.prod(shape) // rest if size == -1 else size for size in sizes])
+
+
+_OWN: dict[str, Callable[[Site], Expr | None]] = {
+    "Conv": _convolution,
+    "ConvTranspose": _convolution,
+    "Gemm": _gemm,
+    "MatMul": _gemm,
+    "MaxPool": _max_pool,
+    "AveragePool": _average_pool,
+    "Gather": _gather,
+    "Clip": _clip,
+    "Reshape": _reshape,
+}

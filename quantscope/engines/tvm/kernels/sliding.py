@@ -1,0 +1,100 @@
+"""Operators that slide a window over each channel by itself: depthwise convolution and max pooling."""
+
+import math
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantscope.core.arrays import Shape
+from quantscope.engines.tvm.kernels.formula import Epilogue, Formula, maximum
+from quantscope.engines.tvm.kernels.writer import (
+    Expr,
+    PrimFunc,
+    Writer,
+    cast,
+    dense_strides,
+    filled,
+    greatest,
+    least,
+    load,
+    multiply_add,
+    quotient,
+    vector_start,
+)
+from quantscope.engines.tvm.machine import Machine
+from quantscope.quant.integer.window import Window
+
+
+@dataclass(frozen=True)
+class Sliding:
+    """`shape` is the input's, with channels last. Without weights, the result is each window's maximum."""
+
+    shape: Shape
+    dtype: str
+    window: Window
+    result: str
+    weighted: bool
+
+
+def lowest(dtype: str) -> float:
+    return -math.inf if dtype.startswith("float") else int(np.iinfo(dtype).min)
+
+
+def write_sliding(sliding: Sliding, formula: Formula, machine: Machine) -> PrimFunc:
+    """Arguments: the input; if weighted, its zero point and the weights as [tap, channel]; then the formula's."""
+    writer, window, result = Writer(), sliding.window, sliding.result
+    channels = sliding.shape[-1]
+    source = writer.parameter("source", sliding.shape, sliding.dtype)
+    if sliding.weighted:
+        zero_point = writer.parameter("zero_point", (), result)
+        weights = writer.parameter("weights", (math.prod(window.kernel), channels), result)
+    epilogue = Epilogue(writer, formula)
+
+    lanes, count = min(machine.lanes, channels), -(-channels // machine.lanes)
+    tiles = -(-count // 6)
+    width = -(-count // tiles)
+    registers = [writer.stack("total", lanes, result) for _ in range(width)]
+    totals = writer.stack("totals", width * lanes, result)
+    with writer.grid("at", (*formula.shape[:-1], tiles)) as (*position, tile):
+        starts = [writer.let(vector_start(tile * width + vector, channels, lanes)) for vector in range(width)]
+        for register in registers:
+            writer.store(register, 0, filled(0 if sliding.weighted else lowest(result), result, lanes))
+        with ExitStack() as loops:
+            pixel, tap = _enter_taps(writer, loops, sliding, position)
+            for register, start in zip(registers, starts, strict=True):
+                value = writer.let(cast(load(source, pixel + start, lanes), result))
+                total = load(register, 0, lanes)
+                if not sliding.weighted:
+                    writer.store(register, 0, maximum(value, total))
+                    continue
+                if not result.startswith("float"):
+                    value = value - load(zero_point, 0, lanes, 0)
+                writer.store(register, 0, multiply_add(value, load(weights, tap * channels + start, lanes), total))
+        for vector, register in enumerate(registers):
+            writer.store(totals, vector * lanes, load(register, 0, lanes))
+        row = writer.let(
+            sum(at * stride for at, stride in zip(position, dense_strides(formula.shape[:-1]), strict=True))
+        )
+        with writer.loop("vector", width) as vector:
+            column = writer.let(vector_start(tile * width + vector, channels, lanes))
+            epilogue.write(row, column, lanes, load(totals, vector * lanes, lanes))
+    return writer.finish()
+
+
+def _enter_taps(writer: Writer, loops: ExitStack, sliding: Sliding, position: list[Expr]) -> tuple[Expr, Expr]:
+    """Loop over the taps that fall inside the input. Returns the pixel's offset, and the tap's number."""
+    window, strides = sliding.window, dense_strides(sliding.shape)
+    pixel: Expr = position[0] * strides[0]
+    tap: Expr = 0
+    for axis, (size, dilation) in enumerate(zip(window.kernel, window.dilations, strict=True)):
+        origin = writer.let(position[axis + 1] * window.strides[axis] - window.before[axis], "origin")
+        first, stop = 0, size
+        if window.before[axis]:
+            first = writer.let(quotient(greatest(dilation - 1 - origin, 0), dilation))
+        if window.before[axis] or window.after[axis]:
+            stop = least(size, quotient(greatest(sliding.shape[axis + 1] - origin + dilation - 1, 0), dilation))
+        step = loops.enter_context(writer.loop("tap", stop, first))
+        pixel += (origin + step * dilation) * strides[axis + 1]
+        tap = tap * size + step
+    return writer.let(pixel, "pixel"), writer.let(tap, "tap")

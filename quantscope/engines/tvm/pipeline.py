@@ -1,0 +1,60 @@
+"""The build, as a named list of Relax passes. `codegen.link` is the one step that follows them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from tvm import relax
+
+from quantscope.engines.tvm.machine import Machine
+from quantscope.engines.tvm.passes.body import Module
+from quantscope.engines.tvm.passes.decompose import decompose
+from quantscope.engines.tvm.passes.kernels import call_kernels
+from quantscope.engines.tvm.passes.layout import channels_last
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A module cannot be linked until the `required` passes have run. The others only make it faster."""
+
+    name: str
+    run: Callable[[Module], Module]
+    required: bool = False
+
+
+_TO_BYTECODE = (
+    "ToNonDataflow",
+    "RemovePurityChecking",
+    "CallTIRRewrite",
+    "StaticPlanBlockMemory",
+    "LowerAllocTensor",
+    "KillAfterLastUse",
+    "LowerRuntimeBuiltin",
+    "ComputePrimValue",
+    "VMShapeLower",
+    "AttachGlobalSymbol",
+)
+
+
+def build_passes(machine: Machine, fuse: bool = True) -> list[Pass]:
+    """Any prefix builds and runs once the required passes after it are added: see `prefix`."""
+    return [
+        Pass("Decompose", decompose),
+        Pass("ChannelsLast", channels_last),
+        Pass("CallKernels", partial(call_kernels, machine=machine, fuse=fuse)),
+        Pass("DispatchSortScan", relax.backend.DispatchSortScan(), required=True),
+        Pass("LegalizeOps", relax.transform.LegalizeOps(), required=True),
+        *(Pass(name, getattr(relax.transform, name)(), required=True) for name in _TO_BYTECODE),
+    ]
+
+
+def prefix(passes: Sequence[Pass], count: int) -> list[Pass]:
+    """The first `count` passes, and what else it takes to run the result."""
+    return [*passes[:count], *(later for later in passes[count:] if later.required)]
+
+
+def apply(module: Module, passes: Sequence[Pass], machine: Machine) -> Module:
+    with machine.target:
+        for step in passes:
+            module = step.run(module)
+    return module

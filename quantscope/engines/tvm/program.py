@@ -1,0 +1,80 @@
+"""What passes between the parent and the child process."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from quantscope.core.arithmetic import Arithmetic
+from quantscope.core.arrays import Array
+from quantscope.core.encoding import FP32
+from quantscope.core.precision import Precision
+from quantscope.core.shards import thread_count
+from quantscope.engines.onnxruntime import watched_tensors
+from quantscope.engines.tvm.cache import cache_folder
+from quantscope.model.graph import Graph
+from quantscope.model.network import Network
+from quantscope.quant.plan import LayerPlan, Plan
+
+CPU_VARIABLE = "QUANTSCOPE_TVM_CPU"
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """`graph` lacks the float weights that `layers` hold as codes. NaN and infinity are counted in `watched`."""
+
+    graph: Graph
+    dtypes: Mapping[str, np.dtype[Any]]
+    layers: tuple[LayerPlan, ...]
+    arithmetic: Arithmetic
+    watched: frozenset[str]
+
+    @classmethod
+    def of(cls, plan: Plan) -> Self:
+        graph = plan.network.graph
+        coded = {node: planned.constants for planned in plan.layers for node in planned.layer.nodes}
+        plain = {name for node in graph.nodes for name in node.reads if name not in coded.get(node, ())}
+        # Small ones may be settings, such as a Clip's bounds, that are read in both forms.
+        kept = {
+            name: value
+            for name, value in graph.constants.items()
+            if name in plain or name in graph.outputs or value.size == 1
+        }
+        watched = frozenset(name for planned in plan.layers for name in watched_tensors(planned, plan))
+        return cls(replace(graph, constants=kept), plan.network.dtypes, plan.layers, plan.target.arithmetic, watched)
+
+    @classmethod
+    def in_float(cls, network: Network) -> Self:
+        """The network as it is, with every layer in fp32."""
+        layers = tuple(
+            LayerPlan(
+                layer, Precision.named("fp32"), dict.fromkeys(layer.inputs, FP32), dict.fromkeys(layer.outputs, FP32)
+            )
+            for layer in network.layers
+        )
+        return cls(network.graph, network.dtypes, layers, Arithmetic(), frozenset())
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One sample's results, as a `Frame` has them but without encodings."""
+
+    tensors: Mapping[str, Array]
+    nonfinite: Mapping[str, int]
+    overflows: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    """Settings from the parent's environment, which may change while the child lives. `cpu` is None for the host's."""
+
+    cache: Path
+    cpu: str | None
+    threads: int
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        return cls(cache_folder(), os.environ.get(CPU_VARIABLE) or None, thread_count())

@@ -1,0 +1,51 @@
+"""The child process's main program: it calls this package's functions for the parent."""
+
+import importlib
+import os
+import socket
+import sys
+import threading
+import traceback
+from pathlib import Path
+
+from quantscope.core.errors import EngineError, QuantscopeError
+from quantscope.engines.tvm import wire
+
+_PACKAGE = str(Path(__file__).parent)
+
+
+def main() -> None:
+    control = socket.socket(fileno=int(sys.argv[1]))
+    importlib.import_module("quantscope.engines.tvm.sessions")
+    while descriptors := socket.recv_fds(control, 1, 1)[1]:
+        threading.Thread(target=_serve, args=[socket.socket(fileno=descriptors[0])], daemon=True).start()
+    os._exit(0)  # the parent has gone, and threads may still be inside TVM
+
+
+def _serve(channel: socket.socket) -> None:
+    with channel:
+        try:
+            while True:
+                wire.send(channel, _answer(*wire.receive(channel)))
+        except (EOFError, ConnectionError):
+            return
+
+
+def _answer(function: str, arguments: tuple[object, ...]) -> tuple[int, object]:
+    """An exit code, and the result or the message."""
+    module, _, name = function.rpartition(".")
+    try:
+        return 0, getattr(importlib.import_module(f"quantscope.engines.tvm.{module}"), name)(*arguments)
+    except QuantscopeError as error:
+        return error.exit_code, str(error)
+    except Exception as error:  # noqa: BLE001  (the parent raises it again)
+        place = [frame for frame in traceback.extract_tb(error.__traceback__) if _PACKAGE in frame.filename][-1]
+        text = " ".join(str(error).split())[:600]
+        return EngineError.exit_code, (
+            f"The TVM engine failed at {Path(place.filename).name}:{place.lineno}: {type(error).__name__}: {text} "
+            "Use `engine: onnxruntime` to do without it."
+        )
+
+
+if __name__ == "__main__":
+    main()

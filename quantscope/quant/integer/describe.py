@@ -1,0 +1,185 @@
+"""Spells out a planned layer as integer terms, under a target's arithmetic."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantscope.core.arithmetic import Arithmetic, Datapath, Operator
+from quantscope.core.arrays import Array, Shape
+from quantscope.core.encoding import Encoding
+from quantscope.model import operators
+from quantscope.model.graph import Node
+from quantscope.quant.integer import terms
+from quantscope.quant.integer.layers import AVERAGES, CLAMPS, operand_encoding
+from quantscope.quant.integer.rescale import Accumulator
+from quantscope.quant.integer.sums import added, averaged, datapath_rescale, on_grid
+from quantscope.quant.integer.terms import Codes, Constant, Rescaled, Result, Stored, Term
+from quantscope.quant.integer.window import Window, average_counts, untransposed
+from quantscope.quant.plan import LayerPlan
+
+
+def describe(
+    planned: LayerPlan, constants: Mapping[str, Array], shapes: Mapping[str, Shape], arithmetic: Arithmetic
+) -> dict[str, Result]:
+    """How each output is computed, for a layer where `is_integer_layer` holds. `shapes` has its inputs'."""
+    describer = _Describer(planned, constants, shapes, arithmetic)
+    return {name: describer.result(name, encoding) for name, encoding in planned.outputs.items()}
+
+
+def requantized(source: Codes, encoding: Encoding, arithmetic: Arithmetic) -> Stored:
+    """The same values as codes of another encoding."""
+    low, high = (np.array(end) for end in encoding.code_range)
+    return Stored(on_grid(source, source.encoding, encoding, arithmetic), encoding, low, high)
+
+
+@dataclass(frozen=True)
+class _Describer:
+    planned: LayerPlan
+    constants: Mapping[str, Array]
+    shapes: Mapping[str, Shape]
+    arithmetic: Arithmetic
+
+    @property
+    def node(self) -> Node:
+        return self.planned.layer.nodes[0]
+
+    def result(self, name: str, output: Encoding) -> Result:
+        node, limits = self.node, self._limits(output)
+        if node.kind != "Concat":
+            return Stored(self._term(name, output), output, *limits)
+        parts = (on_grid(self._operand(part), self._encoding(part), output, self.arithmetic) for part in node.inputs)
+        return terms.Joined(tuple(Stored(part, output, *limits) for part in parts), node.attribute("axis"))
+
+    def _term(self, name: str, output: Encoding) -> Term:
+        """The layer's result in steps of `output`, before any Relu or Clip."""
+        node = self.node
+        if node.kind in operators.WEIGHTED:
+            return self._weighted(output)
+        if node.kind in ("Add", "Sub"):
+            operands: list[Term] = [self._operand(part) for part in node.inputs]
+            return added(operands, np.array(self._scales()), 1 if node.kind == "Add" else -1, output, self._datapath())
+        if node.kind == "Mul":
+            factor = np.prod(self._scales()) / output.scale
+            product = terms.Product(*map(self._operand, node.inputs))
+            return Rescaled(product, datapath_rescale(self._datapath(), "Mul", factor))
+        if node.kind in AVERAGES:
+            return self._average(output)
+        source = self._encoding(node.inputs[0])
+        moved = terms.Moved(node, name if name in node.outputs else node.outputs[0], source)
+        return on_grid(self._operand(node.inputs[0]) if node.kind in CLAMPS else moved, source, output, self.arithmetic)
+
+    def _limits(self, output: Encoding) -> list[Array]:
+        """The lowest and highest code that the layer's Relu, Clip, Max and Min nodes let through."""
+        limits: list[Array] = [np.array(-np.inf, np.float32), np.array(np.inf, np.float32)]
+        for node in self.planned.layer.nodes:
+            floors = {"Clip": node.inputs[1:2], "Max": node.inputs[1:]}.get(node.kind, ())
+            ceilings = {"Clip": node.inputs[2:3], "Min": node.inputs[1:]}.get(node.kind, ())
+            if node.kind == "Relu":
+                limits = [np.maximum(limit, 0) for limit in limits]
+            for names, clamp in ((floors, np.maximum), (ceilings, np.minimum)):
+                for name in filter(None, names):
+                    held = self.planned.constants.get(name)
+                    values = held.as_operand() if held else self.constants[name]
+                    limits = [clamp(limit, values.reshape(()) if node.kind == "Clip" else values) for limit in limits]
+        return [output.quantize(np.asarray(limit)).astype(np.int64) for limit in limits]
+
+    def _encoding(self, name: str) -> Encoding:
+        encoding = operand_encoding(self.planned, name)
+        assert encoding
+        return encoding
+
+    def _scales(self) -> list[Array]:
+        return [self._encoding(name).scale for name in self.node.inputs[:2]]
+
+    def _operand(self, name: str) -> Codes | Constant:
+        encoding = self._encoding(name)
+        if name not in self.planned.constants:
+            return Codes(name, encoding)
+        codes = np.asarray(self.planned.constants[name].codes)
+        if codes.dtype.kind == "i" and not encoding.zero_point.any():
+            return Constant(codes)
+        wider = np.int16 if encoding.bits == 8 else np.int32
+        return Constant(np.asarray(codes.astype(wider) - encoding.broadcast(codes.ndim)[1].astype(wider)))
+
+    def _datapath(self, operands: int = 2) -> Datapath:
+        return self.arithmetic.datapath(max(self._encoding(name).bits for name in self.node.inputs[:operands]))
+
+    def _held(self, term: Term, datapath: Datapath) -> Term:
+        return terms.Held(term, Accumulator(datapath.accumulator_bits, self.arithmetic.overflow))
+
+    def _weighted(self, output: Encoding) -> Term:
+        node = self.node
+        left, right = map(self._operand, node.inputs[:2])
+        left_scale, right_scale = self._scales()
+        term: Term
+        operator: Operator
+        if node.kind in ("Gemm", "MatMul"):
+            swapped = bool(node.attribute("transA", 0)), bool(node.attribute("transB", 0))
+            term = terms.MatrixProduct(left, right, self._shape(left)[0 if swapped[0] else -1], swapped)
+            operator = "Gemm" if self.planned.layer.weight else "MatMul"
+            scale = (left_scale[:, None] if left_scale.ndim and self._shape(right)[1:] else left_scale) * right_scale
+            trailing = 0
+        else:
+            assert isinstance(left, Codes) and isinstance(right, Constant)
+            term = self._convolution(left, right.values)
+            operator, trailing = "Conv" if node.kind == "Conv" else "ConvTranspose", term.window.rank
+            # A ConvTranspose has one scale for the same channel of every group.
+            scale = left_scale * (np.resize(right_scale, len(term.weights)) if right_scale.ndim else right_scale)
+        if self.planned.bias:
+            term = terms.Sum(term, Constant(_before_axes(self._bias(scale), trailing)))
+        rescale = datapath_rescale(self._datapath(), operator, _before_axes(scale, trailing) / output.scale)
+        return Rescaled(self._held(term, self._datapath()), rescale)
+
+    def _shape(self, operand: Codes | Constant) -> Shape:
+        return operand.values.shape if isinstance(operand, Constant) else self.shapes[operand.tensor]
+
+    def _bias(self, accumulator_scale: Array) -> Array:
+        bias = self.planned.bias
+        assert bias and bias.encoding
+        scale, zero_point = bias.encoding.broadcast(bias.codes.ndim)
+        codes, ratio = bias.codes.astype(np.int64) - zero_point, scale / accumulator_scale
+        # A file holds the accumulator's scale rounded to float32. Any further off, the bias is on another grid.
+        return np.asarray(codes if np.allclose(ratio, 1, rtol=1e-6, atol=0) else np.rint(codes * ratio), np.int64)
+
+    def _convolution(self, source: Codes, weights: Array) -> terms.Convolved:
+        node, size, kernel = self.node, self.shapes[source.tensor][2:], weights.shape[2:]
+        groups = node.attribute("group", 1)
+        if node.kind == "Conv":
+            return terms.Convolved(source, weights, Window.declared(node, size, kernel), groups, (1,) * len(size))
+        spread = tuple(node.attribute("strides", [1] * len(size)))
+        window = Window.of_transposed(node, size, kernel)
+        return terms.Convolved(source, untransposed(weights, groups), window, groups, spread)
+
+    def _average(self, output: Encoding) -> Term:
+        node = self.node
+        source = Codes(node.inputs[0], self._encoding(node.inputs[0]))
+        shape = self.shapes[source.tensor]
+        total: Term
+        if node.kind == "AveragePool":
+            window, counts = Window.of_pool(node, shape[2:]), average_counts(node, shape[2:])
+            ones = np.ones((shape[1], 1, *window.kernel), np.int8)
+            total, method = terms.Convolved(source, ones, window, shape[1], (1,) * window.rank), self.arithmetic.average
+            counts = np.array(counts.max()) if counts.min() == counts.max() else counts
+        else:
+            axes = self._mean_axes(len(shape))
+            sizes = tuple(shape[axis] for axis in axes)
+            total, method = terms.Total(source, axes, sizes, bool(node.attribute("keepdims", 1))), self.arithmetic.mean
+            counts = np.array(max(math.prod(sizes), 1))
+        total = self._held(total, self._datapath(operands=1))
+        return averaged(total, counts, method, source.encoding, output, self.arithmetic)
+
+    def _mean_axes(self, rank: int) -> Shape:
+        node = self.node
+        if node.kind == "GlobalAveragePool":
+            return tuple(range(2, rank))
+        axes = self.constants[node.inputs[1]].ravel().tolist() if node.input(1) else []
+        if not axes and not node.attribute("noop_with_empty_axes", 0):
+            return tuple(range(rank))
+        return tuple(sorted({axis % rank for axis in axes}))
+
+
+def _before_axes(values: Array, count: int) -> Array:
+    """One value a channel, shaped to broadcast over this many spatial axes."""
+    return values.reshape(values.shape + (1,) * count) if np.ndim(values) else np.asarray(values)

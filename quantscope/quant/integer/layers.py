@@ -1,0 +1,66 @@
+"""Which layers compute on integer codes alone."""
+
+from collections.abc import Mapping
+
+from quantscope.core.arrays import Array
+from quantscope.core.encoding import Encoding
+from quantscope.model import operators
+from quantscope.model.graph import Node
+from quantscope.quant.plan import LayerPlan
+
+CLAMPS = ("Relu", "Clip", "Max", "Min")
+AVERAGES = ("AveragePool", "GlobalAveragePool", "ReduceMean")
+
+
+def is_integer_layer(planned: LayerPlan, constants: Mapping[str, Array]) -> bool:
+    """Any other layer is dequantized, computed in float and quantized again."""
+    nodes = planned.layer.nodes
+    if not nodes or not all(encoding.is_integer for encoding in planned.outputs.values()):
+        return False
+    first = nodes[0]
+    finishing = nodes[2:] if first.kind == "MatMul" and planned.layer.bias else nodes[1:]
+    if not all(node.kind in CLAMPS and _has_fixed_settings(node, planned, constants) for node in finishing):
+        return False
+    if first.kind in operators.WEIGHTED:
+        return _is_integer_product(planned)
+    if first.kind in ("Add", "Sub", "Mul", "Concat"):
+        return all(_is_codes(planned, name) for name in first.inputs)
+    if first.kind in (*CLAMPS, *AVERAGES):
+        return _has_fixed_settings(first, planned, constants) and _is_codes(planned, first.inputs[0])
+    return moves_codes(first, constants) and _is_codes(planned, first.inputs[0])
+
+
+def moves_codes(node: Node, constants: Mapping[str, Array]) -> bool:
+    """Whether each element of the node's output is an element of its first input, or zero."""
+    if node.kind == "Pad":
+        return not node.input(2) or (node.inputs[2] in constants and not constants[node.inputs[2]].any())
+    if node.kind == "Resize":
+        crops = node.attribute("coordinate_transformation_mode") == "tf_crop_and_resize"
+        return node.attribute("mode", "nearest") == "nearest" and not crops
+    return node.kind in operators.MOVES_DATA
+
+
+def operand_encoding(planned: LayerPlan, name: str) -> Encoding | None:
+    return planned.constants[name].encoding if name in planned.constants else planned.inputs.get(name)
+
+
+def _is_codes(planned: LayerPlan, name: str, axis: int | None = None) -> bool:
+    encoding = operand_encoding(planned, name)
+    return bool(encoding and encoding.is_integer and encoding.bits <= 16 and encoding.axis in (None, axis))
+
+
+def _has_fixed_settings(node: Node, planned: LayerPlan, constants: Mapping[str, Array]) -> bool:
+    fixed = [name in constants or name in planned.constants for name in node.inputs if name]
+    return not fixed[0] and all(fixed[1:])
+
+
+def _is_integer_product(planned: LayerPlan) -> bool:
+    layer, node = planned.layer, planned.layer.nodes[0]
+    if layer.bias or node.input(2):
+        has_codes = planned.bias is not None and planned.bias.codes.dtype.kind in "iu"
+        if not has_codes or node.attribute("beta", 1) != 1:
+            return False
+    if node.kind.startswith("Conv") and layer.weight != node.inputs[1]:
+        return False
+    axes = {layer.weight: layer.weight_axis}
+    return node.attribute("alpha", 1) == 1 and all(_is_codes(planned, name, axes.get(name)) for name in node.inputs[:2])

@@ -1,0 +1,116 @@
+"""Integer layers in plain numpy int64: slow, and the definition of what the TVM engine must give."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from typing import assert_never
+
+import numpy as np
+
+from quantscope.core.arithmetic import Arithmetic
+from quantscope.core.arrays import Array
+from quantscope.core.sample import InputSpec
+from quantscope.core.trace import Frame, Tensor
+from quantscope.model.runner import Runner
+from quantscope.quant.integer import terms
+from quantscope.quant.integer.describe import describe, requantized
+from quantscope.quant.integer.terms import Result, Term
+from quantscope.quant.plan import LayerPlan, Plan
+
+
+def run_layer(plan: Plan, layer: str, inputs: Mapping[str, Tensor], arithmetic: Arithmetic | None = None) -> Frame:
+    """The outputs and the overflow count of a layer for which `is_integer_layer` holds.
+
+    `inputs` has what the layer reads, as its producers hold it, and any indices or shapes that are not constant.
+    `arithmetic` replaces the target's, to try another rounding rule.
+    """
+    planned, arithmetic = plan.by_name[layer], arithmetic or plan.target.arithmetic
+    evaluator = _Evaluator(plan, planned, {name: tensor.codes for name, tensor in inputs.items()})
+    for name, wanted in planned.inputs.items():
+        held = inputs[name].encoding
+        if held is None or not held.is_integer:
+            evaluator.codes[name] = wanted.quantize(inputs[name].as_operand())
+        elif held != wanted:
+            evaluator.codes[name] = evaluator.result(requantized(terms.Codes(name, held), wanted, arithmetic))
+    shapes = {name: codes.shape for name, codes in evaluator.codes.items()}
+    results = describe(planned, plan.network.graph.constants, shapes, arithmetic)
+    tensors = {name: Tensor(evaluator.result(result), planned.outputs[name]) for name, result in results.items()}
+    return Frame(tensors, overflows={layer: sum(evaluator.overflows)} if any(evaluator.overflows) else {})
+
+
+@dataclass(frozen=True)
+class _Evaluator:
+    plan: Plan
+    planned: LayerPlan
+    codes: dict[str, Array]
+    overflows: list[int] = field(default_factory=list)
+
+    def result(self, result: Result) -> Array:
+        if isinstance(result, terms.Joined):
+            return np.concatenate([self.result(part) for part in result.parts], result.axis)
+        shifted = np.asarray(self.value(result.source) + int(result.encoding.zero_point))
+        return np.asarray(np.clip(shifted, result.low, result.high)).astype(result.encoding.dtype)
+
+    def value(self, term: Term) -> Array:
+        match term:
+            case terms.Codes(tensor, encoding):
+                return np.asarray(self.codes[tensor].astype(np.int64) - encoding.zero_point)
+            case terms.Constant(values):
+                return values.astype(np.int64)
+            case terms.Moved():
+                return self._moved(term)
+            case terms.Convolved():
+                return _convolve(term, self.value(term.source))
+            case terms.MatrixProduct(left, right, swapped=swapped):
+                left_values, right_values = self.value(left), self.value(right)
+                return _matmul(
+                    left_values.T if swapped[0] else left_values, right_values.T if swapped[1] else right_values
+                )
+            case terms.Total(source, axes, keepdims=keepdims):
+                return np.asarray(self.value(source).sum(axes, keepdims=keepdims))
+            case terms.Sum(left, right):
+                return np.asarray(self.value(left) + self.value(right))
+            case terms.Product(left, right):
+                return np.asarray(self.value(left) * self.value(right))
+            case terms.Quotient(source, counts):
+                values = self.value(source)
+                return np.asarray(np.sign(values) * ((np.abs(values) + counts // 2) // counts))
+            case terms.Held(source, accumulator):
+                sums = self.value(source)
+                held = accumulator.hold(sums)
+                self.overflows.append(int(np.count_nonzero(held != sums)))
+                return held
+            case terms.Rescaled(source, rescale):
+                return rescale.apply(self.value(source))
+        assert_never(term)
+
+    def _moved(self, term: terms.Moved) -> Array:
+        """Runs the node itself, in float32, which holds every code exactly."""
+        node, graph = term.node, self.plan.network.graph
+        table = self.planned.constants.get(node.inputs[0])
+        codes = table.codes if table else self.codes[node.inputs[0]]
+        feed = {name: self.codes[name] for name in node.reads if name not in graph.constants}
+        feed[node.inputs[0]] = (codes.astype(np.int64) - term.encoding.zero_point).astype(np.float32)
+        specs = [InputSpec(name, values.dtype, values.shape) for name, values in feed.items()]
+        alone = replace(graph, nodes=(node,)).extract([term.output], specs)
+        return Runner(alone, optimize=False).run(feed)[term.output].astype(np.int64)
+
+
+def _matmul(left: Array, right: Array) -> Array:
+    # numpy has no fast integer product, and float64 is exact up to 2**53.
+    if int(np.abs(left).max(initial=0)) * int(np.abs(right).max(initial=0)) * left.shape[-1] <= 2**53:
+        return np.asarray(left.astype(np.float64) @ right.astype(np.float64)).astype(np.int64)
+    return np.asarray(left @ right)
+
+
+def _convolve(term: terms.Convolved, values: Array) -> Array:
+    size = tuple((length - 1) * step + 1 for length, step in zip(values.shape[2:], term.spread, strict=True))
+    spread = np.zeros((*values.shape[:2], *size), np.int64)
+    spread[tuple(slice(None, None, step) for step in (1, 1, *term.spread))] = values
+    channels, depth = term.weights.shape[:2]
+    weights = term.weights.astype(np.int64).reshape(term.groups, channels // term.groups, depth, -1)
+    products = (
+        _matmul(weights[..., tap], seen.reshape(len(values), term.groups, depth, -1))
+        for tap, seen in enumerate(term.window.taps(spread))
+    )
+    return np.reshape(reduce(np.add, products), (len(values), channels, *term.window.positions(size)))

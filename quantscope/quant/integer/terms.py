@@ -1,0 +1,159 @@
+"""The steps of an integer layer, as a tree. Every term is an exact integer tensor, and none overflows."""
+
+import math
+from dataclasses import dataclass
+from typing import TypeAlias, assert_never
+
+import numpy as np
+
+from quantscope.core.arrays import Array, Shape
+from quantscope.core.encoding import Encoding
+from quantscope.model.graph import Node
+from quantscope.quant.integer.rescale import Accumulator, Rescale
+from quantscope.quant.integer.window import Window
+
+
+@dataclass(frozen=True, eq=False)
+class Codes:
+    """An activation's codes, less their zero point."""
+
+    tensor: str
+    encoding: Encoding
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    values: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Moved:
+    """One output of a node that only selects or rearranges the codes of its first input, less their zero point."""
+
+    node: Node
+    output: str
+    encoding: Encoding
+
+
+@dataclass(frozen=True, eq=False)
+class Convolved:
+    """`weights` are [output channel, input channel of the group, *kernel].
+
+    `spread` moves the source's positions apart first, with zeros between them, as a transposed convolution does.
+    """
+
+    source: Codes
+    weights: Array
+    window: Window
+    groups: int
+    spread: Shape
+
+
+@dataclass(frozen=True, eq=False)
+class MatrixProduct:
+    """`depth` is the length of each sum. `swapped` says which operands are transposed first."""
+
+    left: Codes | Constant
+    right: Codes | Constant
+    depth: int
+    swapped: tuple[bool, bool] = (False, False)
+
+
+@dataclass(frozen=True, eq=False)
+class Total:
+    """The sum over `axes`, whose sizes are `sizes`."""
+
+    source: Codes
+    axes: Shape
+    sizes: Shape
+    keepdims: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Sum:
+    left: "Term"
+    right: "Term"
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    left: "Term"
+    right: "Term"
+
+
+@dataclass(frozen=True, eq=False)
+class Quotient:
+    """Division by positive counts, with ties away from zero."""
+
+    source: "Term"
+    counts: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Held:
+    """What an accumulator keeps of a sum."""
+
+    source: "Term"
+    accumulator: Accumulator
+
+
+@dataclass(frozen=True, eq=False)
+class Rescaled:
+    source: "Term"
+    rescale: Rescale
+
+
+Term: TypeAlias = (
+    Codes | Constant | Moved | Convolved | MatrixProduct | Total | Sum | Product | Quotient | Held | Rescaled
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """Codes: a term plus the zero point, limited to `low` and `high`, which may differ by channel."""
+
+    source: Term
+    encoding: Encoding
+    low: Array
+    high: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Joined:
+    parts: tuple[Stored, ...]
+    axis: int
+
+
+Result: TypeAlias = Stored | Joined
+
+
+def bound(term: Term) -> int:
+    """A magnitude that no element of `term` exceeds, whatever the inputs."""
+    match term:
+        case Codes(encoding=encoding) | Moved(encoding=encoding):
+            return max(abs(int(end) - int(encoding.zero_point)) for end in encoding.code_range)
+        case Constant(values):
+            return max(int(values.max(initial=0)), -int(values.min(initial=0)))
+        case Convolved(source, weights):
+            return bound(source) * _largest_sum(weights.reshape(len(weights), -1), -1)
+        case MatrixProduct(left, Constant(values), swapped=(_, swapped)) if values.ndim > 1:
+            return bound(left) * _largest_sum(values, -1 if swapped else -2)
+        case MatrixProduct(left, right, depth):
+            return bound(left) * bound(right) * depth
+        case Total(source, sizes=sizes):
+            return bound(source) * math.prod(sizes)
+        case Sum(left, right):
+            return bound(left) + bound(right)
+        case Product(left, right):
+            return bound(left) * bound(right)
+        case Quotient(source):
+            return bound(source)
+        case Held(source, accumulator):
+            return min(bound(source), accumulator.limit)
+        case Rescaled(source, rescale):
+            return (bound(source) * int(rescale.multiplier.max()) >> int(rescale.shift.min())) + 2
+    assert_never(term)
+
+
+def _largest_sum(values: Array, axis: int) -> int:
+    return int(np.abs(values, dtype=np.int32).sum(axis, dtype=np.int64).max(initial=0))
