@@ -3,16 +3,23 @@
 The names in `__all__` are the public API. Every submodule is private.
 """
 
+from quantscope.api.compare import compare
+from quantscope.api.diff import diff
 from quantscope.api.evaluate import evaluate
 from quantscope.api.init import init, init_example
+from quantscope.api.report import render
+from quantscope.api.verify import verify
+from quantscope.core.comparison_results import Difference
 from quantscope.core.config.root import Config, load_config
 from quantscope.core.errors import EngineError, InputError, QuantscopeError
 from quantscope.core.metric_result import MetricResult
 from quantscope.core.results import Finding, Report, Row, Run
 from quantscope.core.sample import Sample
+from quantscope.core.verification import Verification
 
 __all__ = [
     "Config",
+    "Difference",
     "EngineError",
     "Finding",
     "InputError",
@@ -22,8 +29,13 @@ __all__ = [
     "Row",
     "Run",
     "Sample",
+    "Verification",
+    "compare",
+    "diff",
     "evaluate",
     "init",
     "init_example",
     "load_config",
+    "render",
+    "verify",
 ]

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from quantscope.analysis.baseline import Baseline
+from quantscope.analysis.details import TensorPlot
 from quantscope.core.arrays import Array, Feed
 from quantscope.core.statistics import ErrorStatistics, Powers, Tolerance, left_out
 from quantscope.core.trace import Frame
@@ -22,6 +23,7 @@ class RunStatistics:
     layers: dict[str, ErrorStatistics] = field(default_factory=lambda: defaultdict(ErrorStatistics))
     outputs: dict[str, ErrorStatistics] = field(default_factory=lambda: defaultdict(ErrorStatistics))
     local: dict[str, Powers] = field(default_factory=lambda: defaultdict(Powers))
+    plots: dict[str, TensorPlot] = field(default_factory=lambda: defaultdict(TensorPlot))
     nonfinite: Counter[str] = field(default_factory=Counter)
     overflows: Counter[str] = field(default_factory=Counter)
 
@@ -31,6 +33,8 @@ class RunStatistics:
                 ours[name].merge(statistics)
         for name, powers in other.local.items():
             self.local[name].merge(powers)
+        for name, plot in other.plots.items():
+            self.plots[name].merge(plot)
         self.nonfinite.update(other.nonfinite)
         self.overflows.update(other.overflows)
 
@@ -62,6 +66,9 @@ class Comparer:
         """For the compared samples."""
         for name in self.tensors:
             self._add(statistics.layers[name], name, frame, reference)
+            statistics.plots[name].update(
+                reference[name], frame.tensors[name], self.baseline.model.mask_levels.get(name)
+            )
         if self._replay:
             self._add_local(statistics, self._replay, frame, reference, inputs)
 

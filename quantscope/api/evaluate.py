@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from pathlib import Path
 
 from quantscope.api.arguments import ConfigLike, PathLike, output_folder
 from quantscope.core.config.root import load_config
@@ -16,4 +17,5 @@ def evaluate(
     config = load_config(config_or_path, overrides)
     from quantscope.pipeline.evaluate import run_evaluation
 
-    return run_evaluation(config, output_folder(config, output), progress)
+    config_file = Path(config_or_path) if isinstance(config_or_path, str | Path) else None
+    return run_evaluation(config, output_folder(config, output), progress, config_file)

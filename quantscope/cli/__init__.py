@@ -7,14 +7,22 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from quantscope.cli.compare import compare_command
+from quantscope.cli.diff import diff_command
 from quantscope.cli.evaluate import eval_command
 from quantscope.cli.init import init_command
+from quantscope.cli.report import report_command
+from quantscope.cli.verify import verify_command
 from quantscope.core.errors import EngineError, QuantscopeError
 from quantscope.core.plain import printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("eval")(eval_command)
 app.command("init")(init_command)
+app.command("report")(report_command)
+app.command("diff")(diff_command)
+app.command("verify")(verify_command)
+app.command("compare")(compare_command)
 
 
 def _show_version(asked: bool) -> None:

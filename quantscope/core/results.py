@@ -5,9 +5,10 @@ from typing import Any, Literal, TypeAlias
 from pydantic import BaseModel, ConfigDict
 
 from quantscope.core.metric_result import MetricResult
+from quantscope.core.signoff_results import Evidence, Objection, RuleResult, Shifts, TargetFacts, Verdict
 from quantscope.core.statistics import Status
+from quantscope.core.trace_results import MatchedBy, TraceSummary
 
-Verdict: TypeAlias = Literal["pass", "fail", "inconclusive"]
 Arithmetic: TypeAlias = Literal["integer", "simulated", "float"]
 FindingKind: TypeAlias = Literal[
     "shared_scale",
@@ -58,6 +59,14 @@ class Row(Record):
     local_sqnr_db: float | None = None
     weight_sqnr_db: float | None = None
     accumulator_overflows: int | None = None
+    # The rest is for device traces.
+    trace_name: str | None = None
+    matched_by: MatchedBy | None = None
+    doubtful: bool | None = None
+    trace_layout: str | None = None
+    explained_sqnr_db: float | None = None
+    expected_sqnr_db: float | None = None
+    mismatched_codes: int | None = None
 
 
 class Finding(Record):
@@ -92,9 +101,13 @@ class Run(Record):
     metrics: dict[str, MetricResult] = {}
     float_nodes: list[FloatNode] = []
     uncompared_layers: list[str] = []
+    trace: TraceSummary | None = None
     notes: list[str] = []
     findings: list[Finding] = []
-    rules: list[Any] = []
+    shifts: Shifts | None = None
+    rules: list[RuleResult] = []
+    objections: list[Objection] = []
+    gating: bool = False
     verdict: Verdict | None = None
 
 
@@ -120,4 +133,6 @@ class Report(Record):
     samples: SampleCounts
     baseline: Baseline
     runs: dict[str, Run]
+    target: TargetFacts | None = None
+    evidence: Evidence | None = None
     config: dict[str, Any]

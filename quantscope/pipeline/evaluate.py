@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from quantscope.analysis.details import plot_arrays
 from quantscope.analysis.rows import scheme_rows
 from quantscope.core.arrays import Array
 from quantscope.core.config.root import BASELINE, Config
@@ -14,33 +15,44 @@ from quantscope.engines.base import Engine
 from quantscope.engines.choose import open_engine
 from quantscope.formats.native_writer import save_inputs
 from quantscope.metrics import Scorer
+from quantscope.pipeline.dossier import open_dossier
 from quantscope.pipeline.measure import Measurements, Measurer, compared_count, first_item
 from quantscope.pipeline.study import Study, open_study
 from quantscope.quant import cost
 from quantscope.quant.encodings_file import encodings_json
 from quantscope.quant.plan import Plan
 from quantscope.report.folder import staged
-from quantscope.report.save import RunLog, save_result
+from quantscope.report.save import RunLog
 
 
-def run_evaluation(config: Config, output: Path | None, progress: bool) -> Report:
+def run_evaluation(config: Config, output: Path | None, progress: bool, config_file: Path | None = None) -> Report:
     log = RunLog()
-    trace_folders = [f"traces/{name}" for name in (BASELINE, *config.schemes)] if config.save_traces else []
-    with staged(output, trace_folders) as folder:
+    folders = [f"traces/{name}" for name in (BASELINE, *config.schemes)] if config.save_traces else []
+    folders += [f"reproducers/{name}" for name in config.traces]
+    with staged(output, folders) as folder:
         study = open_study(config)
+        if config.traces:
+            from quantscope.pipeline.device import open_devices, run_devices
+
+            devices = open_devices(study)
         scorer = Scorer(config.metrics, config.postprocess, study.splits.eval, study.network.graph.outputs)
         _try_metrics(study, scorer)
+        dossier = open_dossier(config, study.target, study.subject, study.splits, scorer, output, config_file)
         log.lap("load")
         plans = study.plans(config.schemes, progress)
         log.lap("calibrate")
         traces = folder / "traces" if folder and config.save_traces else None
         runs, measured = _run_schemes(study, plans, scorer, traces, progress)
+        details, datasets = _details(study, measured, scorer), dict.fromkeys(plans, study.splits.eval)
+        if config.traces:
+            traced = run_devices(study, devices, plans, folder, progress)
+            runs, details, datasets = runs | traced.runs, details | traced.details, datasets | traced.datasets
         log.lap("measure")
-        report = _assemble(study, runs, measured, scorer)
+        encodings = encodings_json(plans) if plans else None
+        result = dossier.conclude(_assemble(study, runs, measured, scorer), details, datasets, encodings)
         if folder:
-            (folder / "encodings.json").write_text(encodings_json(plans), encoding="utf-8")
-            save_result(folder, report, _details(study, measured, scorer), log)
-    return report
+            dossier.save(folder, result, encodings, log)
+    return result.report
 
 
 def _try_metrics(study: Study, scorer: Scorer) -> None:
@@ -119,4 +131,6 @@ def _details(study: Study, measured: Measurements, scorer: Scorer) -> dict[str, 
     details = {"samples": np.asarray(study.splits.eval.indices)}
     for run, records in measured.records.items():
         details |= {f"{run}/metrics/{key}": values for key, values in scorer.to_arrays(records).items()}
+    for run, statistics in measured.statistics.items():
+        details |= plot_arrays(run, statistics.plots, statistics.layers)
     return details

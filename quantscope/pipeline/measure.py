@@ -72,7 +72,9 @@ class Measurer:
         self._traces = traces
         model = baseline.model
         layers = [name for name in model.layer_of if name in baseline.names]
-        self._comparer = Comparer(baseline, layers, Tolerance(compare.rtol, compare.atol), compare.local)
+        self._comparer = Comparer(
+            baseline, layers, Tolerance(compare.rtol, compare.atol), compare.local and bool(engines)
+        )
         self._writers = {}
         if traces:
             self._writers = {
@@ -83,7 +85,9 @@ class Measurer:
     def measure(self, samples: Sequence[Sample], progress: bool) -> Measurements:
         compared = compared_count(self._compare, len(samples))
         total = Measurements.empty(list(self._engines))
-        phases = (("comparing layers", range(compared), True), ("evaluating", range(compared, len(samples)), False))
+        phases = [("comparing layers", range(compared), True), ("evaluating", range(compared, len(samples)), False)]
+        if not self._engines and not self._traces:  # only the baseline's metrics can be wanted
+            phases = [("evaluating", range(len(samples)), False)] if self._scorer.metrics else []
         for label, positions, traced in phases:
             for shard in map_shards(partial(self._shard, samples, traced), positions, label if progress else None):
                 total.merge(shard)

@@ -10,7 +10,7 @@ from quantscope.core.plain import printable
 from quantscope.core.sample import InputSpec
 
 _PACKAGE = Path(__file__).parents[1]
-_EXAMPLE_FILES = ("cnn.onnx", "transformer.onnx", "test.npz", "README.md", "LICENSE")
+_EXAMPLE_FILES = ("cnn.onnx", "transformer.onnx", "test.npz", "classes.txt", "README.md", "LICENSE")
 
 
 def write_example(folder: Path) -> Path:
@@ -65,6 +65,10 @@ def write_config(model_path: Path, folder: Path) -> Path:
         "",
         "compare: {samples: 32, rtol: 0.1}  # the samples compared layer by layer, and the tolerance band",
         "# metrics: [top1, top5, agreement]  # also f1, map, miou, psnr, mae, rmse; agreement needs no labels",
+        "# signoff:  # exit code 0 for pass, 1 for fail, 3 for inconclusive",
+        "#   rules:",
+        "#     - {metric: top1, min_relative: 0.99}",
+        '#     - {outputs: "*", min_sqnr_db: 20}',
         "output: runs/first",
     ]
     return _write_new(folder / "config.yaml", "\n".join(lines) + "\n")

@@ -99,7 +99,7 @@ class Study:
         where = f"schemes.{name}"
         settings = resolve_settings(scheme, self.network, self.target, where)
         if not self.calibration and any(layer.is_calibrated for layer in settings.values()):
-            raise InputError(f"{where} needs calibration data. Remove `calibration: none`, or name a data set there.")
+            raise InputError(f"{where} needs calibration data. Name a data set as `data.calibration`.")
         recorded, notes = self._recorded(scheme, where)
         return ResolvedScheme(scheme, settings, recorded, notes)
 

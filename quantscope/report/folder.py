@@ -21,7 +21,7 @@ _LOCK = ".lock"
 def staged(output: Path | None, folders: Sequence[str] = ()) -> Iterator[Path | None]:
     """A folder whose files move into `output` when the block ends without an error. None stands for no output.
 
-    `folders` are relative paths that replace their namesakes whole.
+    `folders` are relative paths that replace their namesakes whole, or remove them if they were not written.
     """
     if output is None:
         yield None
@@ -84,18 +84,19 @@ def _refuse_foreign(folder: Path) -> None:
 
 def _move_in(source: Path, output: Path, folders: Sequence[str], attic: Path) -> None:
     files = sorted((path for path in source.iterdir() if path.is_file()), key=lambda path: path.name == "report.json")
-    moves = [*(source / name for name in folders if (source / name).exists()), *files]
+    moves = [*(source / name for name in folders), *files]
     attic.mkdir()
     undo: list[tuple[Path, Path]] = []
     try:
         for number, new in enumerate(moves):
             destination = output / new.relative_to(source)
-            destination.parent.mkdir(exist_ok=True)
             if new.is_file() and destination.is_dir():
                 raise InputError(f"{destination} is a folder, so the file of that name cannot be written. Move it.")
             if destination.exists():
                 undo.append((destination.rename(attic / str(number)), destination))
-            undo.append((new.rename(destination), new))
+            if new.exists():
+                destination.parent.mkdir(exist_ok=True)
+                undo.append((new.rename(destination), new))
     except BaseException:
         for moved, origin in reversed(undo):
             moved.rename(origin)

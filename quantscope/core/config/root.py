@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
@@ -11,6 +11,8 @@ from quantscope.core.config.data import Data
 from quantscope.core.config.document import Document, read_document
 from quantscope.core.config.scheme import EngineName, Scheme
 from quantscope.core.config.section import AnyPath, ExistingPath, Hook, Integer, Number, Section, existing_path
+from quantscope.core.config.signoff import Signoff
+from quantscope.core.config.traces import TraceSource, check_links, with_default_data
 from quantscope.core.errors import nearest
 from quantscope.core.target import builtin_targets
 
@@ -61,13 +63,17 @@ class Config(Section):
     target: str = "generic"
     engine: EngineName = "auto"
     seed: Integer = Field(0, ge=0, lt=2**32)
+    # Before `data`, which may be filled in from a trace's inputs, so that a wrong path is reported where it stands.
+    traces: dict[str, TraceSource] = {}
     data: Data
     postprocess: Hook | None = None
-    schemes: dict[str, Scheme] = Field(min_length=1)
+    schemes: dict[str, Scheme] = {}
     compare: Compare = Compare()
     metrics: tuple[str, ...] = ()
+    signoff: Signoff | None = None
     tune: TuneGoal | None = None
     save_traces: bool = False
+    thumbnails: bool = True
     output: AnyPath | None = None
 
     @field_validator("target")
@@ -94,11 +100,24 @@ class Config(Section):
         parts = [name.rpartition(":") for name in names]
         return tuple(f"{existing_path(file, info)}:{name}" if file else name for file, _, name in parts)
 
-    @field_validator("schemes")
+    @field_validator("schemes", "traces")
     @classmethod
-    def _check_scheme_names(cls, schemes: dict[str, Scheme]) -> dict[str, Scheme]:
-        _check_run_names(list(schemes))
-        return schemes
+    def _check_names(cls, runs: dict[str, Any]) -> dict[str, Any]:
+        _check_run_names(list(runs))
+        return runs
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_data(cls, value: Any) -> Any:
+        return with_default_data(value)
+
+    @model_validator(mode="after")
+    def _check_runs(self) -> Self:
+        if not self.schemes and not self.traces:
+            raise ValueError("there is nothing to run. Add `schemes`, such as {int8: {precision: int8}}, or `traces`")
+        _check_run_names([*self.schemes, *self.traces])
+        check_links(self.traces, self.schemes)
+        return self
 
 
 def _check_run_names(names: Sequence[str]) -> None:
