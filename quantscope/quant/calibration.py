@@ -1,38 +1,87 @@
 """Streams calibration samples through the float graph, and keeps each activation's distribution."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
+import numpy as np
+
+from quantscope.core.arrays import Array, Feed
 from quantscope.core.distribution import Distribution, Histogram
 from quantscope.core.sample import Sample
 from quantscope.core.shards import map_shards
 from quantscope.model.network import Network
 from quantscope.model.runner import Runner, blaming
+from quantscope.quant.kernel import input_axis
+from quantscope.quant.moments import Moments
 
 Distributions: TypeAlias = Mapping[str, Distribution]
+
+
+@dataclass(frozen=True, eq=False)
+class Observations:
+    """`moments` are keyed by tensor and axis: its channel axis, and any other that a layer's weights sum over."""
+
+    distributions: Distributions = field(default_factory=dict)
+    moments: Mapping[tuple[str, int | None], Moments] = field(default_factory=dict)
+
+    def scaled(self, factors: Mapping[str, Array]) -> "Observations":
+        """What would be seen with some tensors multiplied by a factor a channel. Their histograms do not follow."""
+        distributions = dict(self.distributions)
+        for name, by_channel in factors.items():
+            seen = distributions[name]
+            lows, highs = seen.channel_low * by_channel, seen.channel_high * by_channel
+            distributions[name] = Distribution(None, float(lows.min()), float(highs.max()), seen.count, lows, highs)
+        moments = {key: sums.scaled(factors[key[0]]) for key, sums in self.moments.items() if key[0] in factors}
+        return replace(self, distributions=distributions, moments={**self.moments, **moments})
 
 
 def calibrate(
     network: Network, samples: Sequence[Sample], histograms: Collection[str] = (), label: str | None = None
 ) -> Distributions:
     """`samples` are prepared for the network. Only the tensors in `histograms` get one; min-max needs none."""
-    runner = Runner(network.graph.extract(network.layer_of))
+    return observe(network, samples, network.layer_of, histograms, label=label).distributions
+
+
+def observe(
+    network: Network,
+    samples: Sequence[Sample],
+    tensors: Collection[str],
+    histograms: Collection[str] = (),
+    *,
+    moments: bool = False,
+    floors: Mapping[str, float] | None = None,
+    label: str | None = None,
+) -> Observations:
+    """One pass over `samples`. `floors` are the lowest values that some of the model's inputs can hold."""
+    runner = Runner(network.graph.extract(tensors))
     axes = network.channel_axes
+    summed = [(layer.nodes[0].inputs[0], axis) for layer in network.layers if (axis := input_axis(layer, network)) >= 0]
+    wanted = [key for key in (*((name, axes[name]) for name in tensors), *summed) if moments and key[0] in tensors]
 
-    def empty() -> dict[str, Distribution]:
-        return {name: Distribution(Histogram() if name in histograms else None) for name in network.layer_of}
+    def empty() -> Observations:
+        distributions = {name: Distribution(Histogram() if name in histograms else None) for name in tensors}
+        return Observations(distributions, {key: Moments() for key in wanted})
 
-    def collect(positions: range) -> Distributions:
+    def collect(positions: range) -> Observations:
         shard = empty()
         for sample in (samples[position] for position in positions):
             with blaming(sample):
-                tensors = runner.run(sample.inputs)
-            for name, values in tensors.items():
-                shard[name].update(values, axes[name])
+                values = runner.run(floored(sample.inputs, floors or {}))
+            for name, distribution in shard.distributions.items():
+                distribution.update(values[name], axes[name])
+            for (name, axis), sums in shard.moments.items():
+                sums.update(values[name], axis)
         return shard
 
     total = empty()
     for shard in map_shards(collect, range(len(samples)), label):
-        for name, distribution in shard.items():
-            total[name].merge(distribution)
+        for name, distribution in shard.distributions.items():
+            total.distributions[name].merge(distribution)
+        for key, sums in shard.moments.items():
+            total.moments[key].merge(sums)
     return total
+
+
+def floored(feed: Feed, floors: Mapping[str, float]) -> Feed:
+    return {**feed, **{name: np.maximum(feed[name], np.float32(floor)) for name, floor in floors.items()}}

@@ -25,7 +25,9 @@ def _describe_layer(planned: LayerPlan, plan: Plan) -> dict[str, Any]:
     layer = planned.layer
     roles = {layer.weight: "weight", layer.bias: "bias"}
     sections = {
-        "outputs": {name: _describe(encoding) for name, encoding in planned.outputs.items()},
+        "outputs": {
+            name: _describe(encoding) | _describe_map(name, plan) for name, encoding in planned.outputs.items()
+        },
         "requantized_inputs": {
             name: _describe(encoding) for name, encoding in planned.inputs.items() if encoding != plan.encodings[name]
         },
@@ -37,6 +39,12 @@ def _describe_layer(planned: LayerPlan, plan: Plan) -> dict[str, Any]:
     }
     filled = {key: section for key, section in sections.items() if section}
     return {"op": layer.op, "nodes": layer.node_names, "precision": planned.precision.name, **filled}
+
+
+def _describe_map(tensor: str, plan: Plan) -> dict[str, Any]:
+    if tensor not in plan.channel_factors:
+        return {}
+    return {"channel_axis": plan.network.channel_axes[tensor], "channel_factors": plan.channel_factors[tensor].tolist()}
 
 
 def _describe(encoding: Encoding) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from quantscope.model.activations import value_inputs
 from quantscope.model.layers import Layer
 from quantscope.model.network import Network
 from quantscope.quant.grid import Grid
+from quantscope.quant.memo import Memo
 from quantscope.quant.ranges import activation_range, weight_limits
 from quantscope.quant.settings import LayerSettings
 
@@ -25,7 +26,7 @@ _WIDE_BIAS_BITS = 63
 
 
 def integer_constants(
-    layer: Layer, settings: LayerSettings, inputs: Mapping[str, Encoding], network: Network, target: Target
+    layer: Layer, settings: LayerSettings, inputs: Mapping[str, Encoding], network: Network, target: Target, memo: Memo
 ) -> tuple[dict[str, Tensor], int]:
     """The layer's constants as codes, and how many weight scales were widened for the bias."""
     assert settings.precision
@@ -36,20 +37,18 @@ def integer_constants(
             name: _like_activation(values[name], activation_bits, target) for name in _operands(layer, network)
         }
         if layer.weight:
-            constants[layer.weight] = _like_activation(
-                values[layer.weight], weight_bits, target, settings.weight_calibration
-            )
+            table = values[layer.weight]
+            grid = Grid.for_activations(target, weight_bits, memo.call(_has_negatives, table))
+            constants[layer.weight] = memo.call(_on_grid, table, grid, settings.weight_calibration)
         return constants, 0
 
     constants, widened = {}, 0
     if layer.weight:
         grid = Grid.for_weights(target, weight_bits)
-        encoding = _weight_encoding(
-            values[layer.weight], layer.weight_axis if settings.per_channel else None, settings, grid
-        )
+        axis = layer.weight_axis if settings.per_channel else None
+        encoding = memo.call(_weight_encoding, values[layer.weight], axis, settings.weight_calibration, grid)
         encoding, widened = _widened_for_bias(layer, encoding, inputs, network, target)
-        last = encoding.code_range[1]
-        constants[layer.weight] = Tensor(np.maximum(encoding.quantize(values[layer.weight]), -last), encoding)
+        constants[layer.weight] = memo.call(_weight_codes, values[layer.weight], encoding)
     return constants | quantize_bias(layer, inputs, constants, network, target), widened
 
 
@@ -71,14 +70,24 @@ def half_constants(layer: Layer, precision: Precision, network: Network) -> dict
 
 
 def quantize_bias(
-    layer: Layer, inputs: Mapping[str, Encoding], constants: Mapping[str, Tensor], network: Network, target: Target
+    layer: Layer,
+    inputs: Mapping[str, Encoding],
+    constants: Mapping[str, Tensor],
+    network: Network,
+    target: Target,
+    shift: Array | None = None,
 ) -> dict[str, Tensor]:
-    """The bias on the accumulator's grid, if the layer has one and both operands are integers."""
+    """The bias on the accumulator's grid, if the layer has one and both operands are integers. `shift` is added."""
     encodings = {**inputs, **{name: tensor.encoding for name, tensor in constants.items() if tensor.encoding}}
     operands = _integer_operands(layer, encodings)
-    if not layer.bias or not operands:
+    if not layer.bias:
         return {}
-    bias, scale, axis = _bias_and_scale(layer, operands, network)
+    bias = network.graph.constants[layer.bias]
+    if shift is not None:
+        bias = (bias + shift).astype(np.float32)
+    if not operands:
+        return {} if shift is None else {layer.bias: Tensor.plain(bias)}
+    bias, scale, axis = _bias_and_scale(layer, operands, bias)
     dtype = np.int32 if max(operand.bits for operand in operands) == 8 else np.int64
     encoding = Encoding.of(dtype, scale, 0, axis)
     return {layer.bias: Tensor(encoding.quantize(bias), encoding)}
@@ -91,17 +100,27 @@ def _operands(layer: Layer, network: Network) -> list[str]:
     return [name for name in layer.nodes[0].inputs if name in values and values[name].dtype == np.float32]
 
 
-def _like_activation(values: Array, bits: int, target: Target, calibration: WeightCalibration | None = None) -> Tensor:
-    calibration = calibration or WeightCalibration()
+def _like_activation(values: Array, bits: int, target: Target) -> Tensor:
+    return _on_grid(values, Grid.for_activations(target, bits, _has_negatives(values)), WeightCalibration())
+
+
+def _has_negatives(values: Array) -> bool:
+    return Distribution.of(values, histogram=False).low < 0
+
+
+def _on_grid(values: Array, grid: Grid, calibration: WeightCalibration) -> Tensor:
     distribution = Distribution.of(values, histogram=calibration.method != "minmax")
-    grid = Grid.for_activations(target, bits, distribution.low < 0)
     encoding = grid.encode(*activation_range(distribution, calibration, grid))
     return Tensor(encoding.quantize(values), encoding)
 
 
-def _weight_encoding(weight: Array, axis: int | None, settings: LayerSettings, grid: Grid) -> Encoding:
+def _weight_codes(weight: Array, encoding: Encoding) -> Tensor:
+    return Tensor(np.maximum(encoding.quantize(weight), -encoding.code_range[1]), encoding)
+
+
+def _weight_encoding(weight: Array, axis: int | None, calibration: WeightCalibration, grid: Grid) -> Encoding:
     rows = weight.reshape(1, -1) if axis is None else np.moveaxis(weight, axis, 0).reshape(weight.shape[axis], -1)
-    limits = weight_limits(rows, settings.weight_calibration, grid)
+    limits = weight_limits(rows, calibration, grid)
     # Any scale encodes a pruned channel, but its bias needs a fine one.
     limits = np.where(limits > 0, limits, limits.max() or _ALL_ZERO_LIMIT)
     return grid.encode(-limits, limits, axis)
@@ -112,10 +131,9 @@ def _integer_operands(layer: Layer, encodings: Mapping[str, Encoding]) -> list[E
     return operands if len(operands) == 2 and all(operand.is_integer for operand in operands) else []
 
 
-def _bias_and_scale(layer: Layer, operands: list[Encoding], network: Network) -> tuple[Array, Array, int | None]:
+def _bias_and_scale(layer: Layer, operands: list[Encoding], bias: Array) -> tuple[Array, Array, int | None]:
     """The bias, the accumulator's scale, and the bias's axis along which that scale varies."""
-    assert layer.bias
-    node, bias = layer.nodes[0], network.graph.constants[layer.bias]
+    node = layer.nodes[0]
     scale = operands[0].scale * operands[1].scale
     if not scale.ndim:
         return bias, scale, None
@@ -135,7 +153,7 @@ def _widened_for_bias(
     operand_bits = max(operand.bits for operand in operands)
     accumulator_bits = target.arithmetic.datapath(operand_bits).accumulator_bits
     bias_bits = min(32 if operand_bits == 8 else _WIDE_BIAS_BITS, accumulator_bits)
-    bias, scale, axis = _bias_and_scale(layer, operands, network)
+    bias, scale, axis = _bias_and_scale(layer, operands, network.graph.constants[layer.bias])
     largest = np.abs(bias).max(axis=tuple(other for other in range(bias.ndim) if other != axis))
     fill = (largest / scale).reshape(-1, weight.scale.size).max(axis=0) / (2.0 ** (bias_bits - 1) - 1)
     if not (fill > 1).any():

@@ -1,17 +1,19 @@
 """A plan says exactly how each layer is quantized. Engines and exporters read it, and decide nothing themselves."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
+from quantscope.core.arrays import Array
 from quantscope.core.encoding import Encoding
 from quantscope.core.precision import Precision
 from quantscope.core.statistics import Powers
 from quantscope.core.target import Target
-from quantscope.core.trace import Tensor
+from quantscope.core.trace import Frame, Tensor
 from quantscope.model.layers import Layer
 from quantscope.model.network import Network
 
@@ -49,12 +51,19 @@ class LayerPlan:
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """The result of scheme + target + calibration. `layers` are in the order of `network.layers`."""
+    """The result of scheme + target + calibration. `layers` are in the order of `network.layers`.
+
+    `network` is the model after any repairs. A tensor in `channel_factors` holds the baseline's values times a
+    factor for each channel; every encoding here is the hardware's own, in those units.
+    """
 
     network: Network
     target: Target
     layers: tuple[LayerPlan, ...]
     notes: tuple[str, ...] = ()
+    channel_factors: Mapping[str, Array] = field(default_factory=dict)
+    # Tensors that a repair added inside a layer, each with that layer's output.
+    added_tensors: Mapping[str, str] = field(default_factory=dict)
 
     @cached_property
     def encodings(self) -> Mapping[str, Encoding]:
@@ -64,6 +73,29 @@ class Plan:
     @cached_property
     def by_name(self) -> Mapping[str, LayerPlan]:
         return {planned.layer.name: planned for planned in self.layers}
+
+    def baseline_encoding(self, tensor: str, encoding: Encoding | None = None) -> Encoding:
+        """The encoding that reads a tensor's codes in the baseline's units. It is per channel if that was rescaled."""
+        encoding = encoding or self.encodings[tensor]
+        if tensor not in self.channel_factors:
+            return encoding
+        scale = encoding.scale / self.channel_factors[tensor]
+        return Encoding.of(encoding.dtype, scale, encoding.zero_point, self.network.channel_axes[tensor])
+
+    def in_baseline_units(self, frame: Frame) -> Frame:
+        """A frame of this plan, ready to compare with the baseline. Its codes stay as they are."""
+        if not self.channel_factors and not frame.nonfinite:
+            return frame
+        tensors = {
+            name: Tensor(tensor.codes, self.baseline_encoding(name, tensor.encoding))
+            for name, tensor in frame.tensors.items()
+            if name in self.channel_factors
+        }
+        nonfinite: Counter[str] = Counter()
+        for name, count in frame.nonfinite.items():
+            known = self.added_tensors.get(name, name)
+            nonfinite[known] = max(nonfinite[known], count)
+        return replace(frame, tensors={**frame.tensors, **tensors}, nonfinite=nonfinite)
 
     def weight_sqnr_db(self, planned: LayerPlan) -> float | None:
         """None without weights, and for recorded ones, whose float originals are not known."""

@@ -1,6 +1,7 @@
 """Decides each layer's encodings, in execution order."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from quantscope.core.encoding import FP16, FP32, Encoding
 from quantscope.core.errors import InputError
@@ -13,9 +14,12 @@ from quantscope.model.network import Network
 from quantscope.model.passes.qdq import Recorded
 from quantscope.quant.calibration import Distributions
 from quantscope.quant.grid import Grid
+from quantscope.quant.memo import Memo
+from quantscope.quant.moments import Moments
 from quantscope.quant.parameters import half_constants, integer_constants, quantize_bias
 from quantscope.quant.plan import LayerPlan, Plan
 from quantscope.quant.ranges import activation_range
+from quantscope.quant.repairs.bias import bias_shift
 from quantscope.quant.settings import LayerSettings
 
 _ENCODING_KEYS = frozenset({"precision", "activations", "calibration", "range"})
@@ -27,9 +31,16 @@ def make_plan(
     settings: Mapping[str, LayerSettings],
     distributions: Distributions,
     recorded: Recorded | None = None,
+    *,
+    input_moments: Mapping[str, Moments] | None = None,
+    memo: Memo | None = None,
 ) -> Plan:
-    """`recorded` serves the layers whose settings have no precision."""
-    planner = _Planner(network, target, distributions, recorded or Recorded())
+    """Plans `network` as it is; `SchemePlanner` applies a scheme's repairs first.
+
+    `recorded` serves the layers whose settings have no precision. The layers named in `input_moments` get their
+    bias corrected. `memo` carries ranges and weight codes from one plan to the next.
+    """
+    planner = _Planner(network, target, distributions, recorded or Recorded(), input_moments or {}, memo or Memo())
     layers = tuple(planner.plan(layer, settings[layer.name]) for layer in network.layers)
     return Plan(network, target, layers, tuple(_saturation_notes(network, layers)))
 
@@ -40,15 +51,17 @@ def number_type(encoding: Encoding) -> NumberType:
     return "fp16" if encoding.bits == 16 else "fp32"
 
 
+@dataclass
 class _Planner:
-    def __init__(self, network: Network, target: Target, distributions: Distributions, recorded: Recorded) -> None:
-        self.network = network
-        self.target = target
-        self.distributions = distributions
-        self.recorded = recorded
-        self.encodings: dict[str, Encoding] = {}
-        # The settings that chose each tensor's range: its producer's, or those of the tensor that it shares with.
-        self.origins: dict[str, LayerSettings] = {}
+    network: Network
+    target: Target
+    distributions: Distributions
+    recorded: Recorded
+    input_moments: Mapping[str, Moments]
+    memo: Memo
+    encodings: dict[str, Encoding] = field(default_factory=dict)
+    # The settings that chose each tensor's range: its producer's, or those of the tensor that it shares with.
+    origins: dict[str, LayerSettings] = field(default_factory=dict)
 
     def plan(self, layer: Layer, settings: LayerSettings) -> LayerPlan:
         self.origins |= dict.fromkeys(layer.outputs, settings)
@@ -68,7 +81,10 @@ class _Planner:
         constants: dict[str, Tensor] = {}
         widened = 0
         if precision.is_integer:
-            constants, widened = integer_constants(layer, settings, inputs, self.network, self.target)
+            constants, widened = integer_constants(layer, settings, inputs, self.network, self.target, self.memo)
+            if moments := self.input_moments.get(layer.name):
+                shift = self.memo.call(bias_shift, constants[str(layer.weight)], layer, self.network, moments)
+                constants |= quantize_bias(layer, inputs, constants, self.network, self.target, shift)
         elif precision.activations == "fp16":
             constants = half_constants(layer, precision, self.network)
 
@@ -131,7 +147,7 @@ class _Planner:
             )
         values = self.distributions[tensor]
         grid = Grid.for_activations(self.target, BITS[number], values.low < 0)
-        return grid.encode(*activation_range(values, settings.calibration, grid))
+        return grid.encode(*self.memo.call(activation_range, values, settings.calibration, grid))
 
     def _as_recorded(self, layer: Layer) -> LayerPlan:
         activations = self.recorded.activations

@@ -1,17 +1,26 @@
-"""From schemes to plans, with one pass over the calibration data for all of them."""
+"""From schemes to plans, with as few passes over the calibration data as they allow."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from quantscope.core.config.scheme import Scheme
+from quantscope.core.errors import InputError
 from quantscope.core.sample import Sample
 from quantscope.core.target import Target
 from quantscope.model.network import Network
 from quantscope.model.passes.qdq import Recorded
-from quantscope.quant.calibration import calibrate
+from quantscope.quant.kernel import input_axis
 from quantscope.quant.plan import Plan
 from quantscope.quant.planner import make_plan
+from quantscope.quant.repairs.bias import can_correct
+from quantscope.quant.repairs.masks import Clamp, requested_clamps
+from quantscope.quant.repairs.request import Rescaling
+from quantscope.quant.repairs.variant import Variant
+from quantscope.quant.repairs.verify import RepairRefused
 from quantscope.quant.settings import LayerSettings
+
+# Each holds its own copy of the weights that it changed.
+_KEPT_RESCALINGS = 6
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,79 @@ class ResolvedScheme:
     notes: tuple[str, ...] = ()
 
 
+class SchemePlanner:
+    """Makes plans from one set of calibration samples, and reuses whatever two of them have in common.
+
+    Schemes with the same masks share a pass over the samples. Rescaled channels cost another only for a calibration
+    method that needs histograms. Plans with the same repairs have the very same `network`.
+
+    The first pass collects all that any scheme could need, unless `expected` lists the schemes to come.
+    """
+
+    def __init__(
+        self,
+        network: Network,
+        target: Target,
+        samples: Sequence[Sample],
+        progress: bool = False,
+        expected: Collection[ResolvedScheme] | None = None,
+    ) -> None:
+        self._network = network
+        self._target = target
+        self._clamped: dict[tuple[Clamp, ...], Variant] = {
+            (): Variant(network, samples, "calibrating" if progress else None)
+        }
+        self._rescaled: dict[tuple[tuple[Clamp, ...], Rescaling], Variant] = {}
+        self._expects_histograms = expected is None or any(map(_needs_histograms, expected))
+        self._expects_moments = expected is None or any(map(_needs_moments, expected))
+
+    def plan(self, scheme: ResolvedScheme) -> Plan:
+        """Raises `RepairRefused` if a repair would change the fp32 function."""
+        settings = scheme.settings
+        clamps = requested_clamps(self._network, settings)
+        variant = self._variant(scheme, clamps)
+        # Any layer that asks gets a bias, whatever its precision, so that the network does not depend on that.
+        asking = (layer for layer in variant.network.layers if settings[layer.name].bias_correction)
+        biased = [layer for layer in asking if can_correct(layer, variant.network, self._target)]
+        network = variant.network_with_biases([layer.name for layer in biased])
+        moments = {
+            layer.name: variant.seen.moments[layer.nodes[0].inputs[0], input_axis(layer, variant.network)]
+            for layer in biased
+            if settings[layer.name].corrects_bias
+        }
+        distributions = variant.seen.distributions
+        plan = make_plan(
+            network, self._target, settings, distributions, scheme.recorded, input_moments=moments, memo=variant.memo
+        )
+        added = {
+            name: layer.tensor
+            for layer in network.layers
+            for name in network.inner_tensors(layer)
+            if name not in self._network.shapes
+        }
+        notes = (*scheme.notes, *variant.notes, *_idle_repairs(settings, bool(clamps), bool(moments)), *plan.notes)
+        return replace(plan, notes=notes, channel_factors=variant.factors, added_tensors=added)
+
+    def _variant(self, scheme: ResolvedScheme, clamps: tuple[Clamp, ...]) -> Variant:
+        original = self._clamped[()]
+        if not original.samples and (clamps or _needs_moments(scheme)):
+            raise InputError("Repairs are fitted and checked on calibration data. Remove `calibration: none`.")
+        if clamps not in self._clamped:
+            self._clamped[clamps] = original.clamped(clamps)
+        variant = self._clamped[clamps]
+        histograms, moments = _needs_histograms(scheme), _needs_moments(scheme)
+        if moments or any(layer.precision and layer.precision.is_integer for layer in scheme.settings.values()):
+            variant.calibrate(histograms or self._expects_histograms, moments or self._expects_moments)
+        if request := Rescaling.of(self._network, scheme.settings):
+            key = clamps, request
+            variant = self._rescaled.pop(key) if key in self._rescaled else variant.rescaled(request)
+            self._rescaled[key] = variant  # last, as the most recently used
+            if len(self._rescaled) > _KEPT_RESCALINGS:
+                del self._rescaled[next(iter(self._rescaled))]
+            variant.calibrate(histograms, moments=False)
+        return variant
+
+
 def plan_schemes(
     network: Network,
     target: Target,
@@ -31,14 +113,26 @@ def plan_schemes(
     samples: Sequence[Sample],
     progress: bool = False,
 ) -> dict[str, Plan]:
-    settings = [layer for scheme in schemes.values() for layer in scheme.settings.values()]
-    distributions = {}
-    if samples and any(layer.precision and layer.precision.is_integer for layer in settings):
-        needs_histograms = any(layer.calibration.method != "minmax" for layer in settings)
-        histograms = network.layer_of if needs_histograms else ()
-        distributions = dict(calibrate(network, samples, histograms, "calibrating" if progress else None))
+    planner = SchemePlanner(network, target, samples, progress, expected=schemes.values())
     plans = {}
     for name, scheme in schemes.items():
-        plan = make_plan(network, target, scheme.settings, distributions, scheme.recorded)
-        plans[name] = replace(plan, notes=(*scheme.notes, *plan.notes))
+        try:
+            plans[name] = planner.plan(scheme)
+        except RepairRefused as error:
+            raise RepairRefused(f"schemes.{name}: {error}") from error
     return plans
+
+
+def _needs_histograms(scheme: ResolvedScheme) -> bool:
+    return any(layer.calibration.method != "minmax" for layer in scheme.settings.values())
+
+
+def _needs_moments(scheme: ResolvedScheme) -> bool:
+    return any(layer.equalize or layer.smooth or layer.corrects_bias for layer in scheme.settings.values())
+
+
+def _idle_repairs(settings: Mapping[str, LayerSettings], clamped: bool, corrected: bool) -> Iterator[str]:
+    if not clamped and any(layer.clamp_masks for layer in settings.values()):
+        yield "`clamp_masks` changed nothing: no layer that it was set for carries a mask constant to a softmax."
+    if not corrected and any(layer.bias_correction for layer in settings.values()):
+        yield "`bias_correction` changed nothing: no layer that it was set for has integer weights and room for a bias."

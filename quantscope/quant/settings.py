@@ -37,6 +37,10 @@ class LayerSettings:
     def is_calibrated(self) -> bool:
         return self.precision is not None and self.precision.is_integer and self.range is None
 
+    @property
+    def corrects_bias(self) -> bool:
+        return self.bias_correction and self.precision is not None and self.precision.is_integer
+
 
 def resolve_settings(scheme: Scheme, network: Network, target: Target, where: str) -> dict[str, LayerSettings]:
     """Settings by layer name. `where` starts any error message."""

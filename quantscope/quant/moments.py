@@ -1,0 +1,53 @@
+"""Each channel's mean, power and share of non-zero values, as mergeable sums."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from quantscope.core.arrays import Array
+from quantscope.core.distribution import padded
+
+
+@dataclass(eq=False)
+class Moments:
+    """`sums` has four rows, with a column for each channel: values seen, non-zero ones, their sum, their squares."""
+
+    sums: Array = field(default_factory=lambda: np.zeros((4, 0)))
+
+    def update(self, values: Array, axis: int | None) -> None:
+        """Non-finite values count as zero."""
+        if not values.size:
+            return
+        layout = (1, 1, -1) if axis is None else (math.prod(values.shape[:axis]), values.shape[axis], -1)
+        values = values.reshape(layout)
+        with np.errstate(over="ignore", invalid="ignore"):
+            squares = np.einsum("pcq,pcq->c", values, values)
+        if not np.isfinite(squares).all():
+            values = np.where(np.isfinite(values), values, 0).astype(np.float64)
+            squares = np.einsum("pcq,pcq->c", values, values)
+        seen = np.full(len(squares), values.size / len(squares))
+        nonzero = (values != 0).sum(axis=(0, 2), dtype=np.int32)
+        self.merge(Moments(np.array([seen, nonzero, np.einsum("pcq->c", values), squares], np.float64)))
+
+    def merge(self, other: "Moments") -> None:
+        self.sums = np.array([np.add(*padded(*rows, 0)) for rows in zip(self.sums, other.sums, strict=True)])
+
+    def scaled(self, factors: Array) -> "Moments":
+        return Moments(self.sums * factors ** np.array([[0], [0], [1], [2]]))
+
+    @property
+    def nonzero(self) -> Array:
+        return np.asarray(self.sums[1])
+
+    @property
+    def nonzero_share(self) -> Array:
+        return np.asarray(self.sums[1] / self.sums[0])
+
+    @property
+    def mean(self) -> Array:
+        return np.asarray(self.sums[2] / self.sums[0])
+
+    @property
+    def power(self) -> Array:
+        return np.asarray(self.sums[3] / self.sums[0])

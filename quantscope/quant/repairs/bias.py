@@ -1,0 +1,71 @@
+"""Bias correction: takes out of each output channel the mean error that rounding its weights adds.
+
+A layer is linear in its weights, so that error is (rounded W - W) applied to the mean of its input. The means come
+from calibration, so a correction costs no pass over the data.
+"""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+
+from quantscope.core.arrays import Array
+from quantscope.core.target import Target
+from quantscope.core.trace import Tensor
+from quantscope.model.graph import Node
+from quantscope.model.layers import Layer
+from quantscope.model.network import Network
+from quantscope.quant.kernel import input_axis, to_blocks
+from quantscope.quant.moments import Moments
+from quantscope.quant.repairs.editor import Editor
+
+
+def can_correct(layer: Layer, network: Network, target: Target) -> bool:
+    """Whether a layer has constant weights, and a bias or a place for one."""
+    if input_axis(layer, network) < 0 or layer.nodes[0].inputs[0] not in network.layer_of:
+        return False
+    node = layer.nodes[0]
+    if node.kind == "MatMul":
+        return bool(layer.bias) or "matmul_bias" in target.fusions
+    return bool(node.attribute("beta", 1)) and bool(layer.bias or not node.input(2))
+
+
+def with_biases(network: Network, layers: Collection[str]) -> Network:
+    """The network with a bias of zeros in each of these layers."""
+    editor = Editor(network)
+    for layer in (layer for layer in network.layers if layer.name in layers):
+        node = layer.nodes[0]
+        groups, outputs = to_blocks(node, network.graph.constants[node.inputs[1]]).shape[:2]
+        bias = editor.new_constant(f"{layer.tensor}#bias", np.zeros(groups * outputs, np.float32))
+        if node.kind == "MatMul":
+            product = editor.new_tensor(node.outputs[0], "product")
+            nodes = [replace(node, outputs=(product,)), Node.make("Add", [product, bias], node.outputs)]
+        else:
+            nodes = [replace(node, inputs=(*node.inputs[:2], bias))]
+        editor.replace_node(node, nodes, bias)
+    return editor.finish()
+
+
+def bias_shift(weight: Tensor, layer: Layer, network: Network, inputs: Moments) -> Array:
+    """What to add to the bias of each output channel, given the layer's `weight` as rounded."""
+    node = layer.nodes[0]
+    error = to_blocks(node, weight.as_operand() - network.graph.constants[node.inputs[1]])
+    per_input = error @ _tap_shares(node, network).astype(np.float32)
+    shift = -np.einsum("goi,gi->go", per_input, inputs.mean.reshape(len(error), -1)).ravel()
+    return np.asarray(shift * node.attribute("alpha", 1) / node.attribute("beta", 1))
+
+
+def _tap_shares(node: Node, network: Network) -> Array:
+    """For each tap of a kernel, the share of outputs for which it meets the input and not the padding."""
+    sizes, kernel, results = (network.shapes[name][2:] for name in (*node.inputs[:2], node.outputs[0]))
+    shares = np.ones(1)
+    for axis, taps in enumerate(kernel):
+        stride, dilation = (node.attribute(name, [1] * len(kernel))[axis] for name in ("strides", "dilations"))
+        strided, dense = (results[axis], sizes[axis]) if node.kind == "Conv" else (sizes[axis], results[axis])
+        padding = max((strided - 1) * stride + (taps - 1) * dilation + 1 - dense, 0)
+        automatic = {"SAME_UPPER": padding // 2, "SAME_LOWER": padding - padding // 2}
+        before = automatic.get(node.attribute("auto_pad"), node.attribute("pads", [0] * len(kernel))[axis])
+        positions = np.arange(taps)[:, None] * dilation + np.arange(strided) * stride - before
+        inside = ((positions >= 0) & (positions < dense)).sum(axis=1)
+        shares = np.outer(shares, inside / results[axis]).ravel()
+    return shares
