@@ -13,7 +13,7 @@ from quantscope.core.errors import InputError, nearest
 from quantscope.core.sample import Sample
 from quantscope.core.target import Target, load_target
 from quantscope.data import Dataset, Splits, open_splits
-from quantscope.engines.choose import choose_engine
+from quantscope.engines.choose import choose_engine, require_tvm
 from quantscope.model.load import Model, load_model
 from quantscope.model.network import Network, build_network
 from quantscope.model.passes.qdq import Recorded
@@ -22,6 +22,7 @@ from quantscope.quant.schemes import ResolvedScheme, plan_schemes
 from quantscope.quant.settings import resolve_settings
 
 _VERIFIED_SAMPLES = 2
+_ASKED_FOR = "the config asks for it"
 
 
 class Prepared(Sequence[Sample]):
@@ -105,12 +106,21 @@ class Study:
 
     def plans(self, schemes: Mapping[str, Scheme], progress: bool = False) -> dict[str, Plan]:
         resolved = {name: self.resolve(name, scheme) for name, scheme in schemes.items()}
+        for scheme in schemes.values():
+            self.engine_for(scheme)  # an engine that cannot run the model is refused before calibration
         return plan_schemes(self.network, self.target, resolved, self.calibration, progress)
 
     def engine_for(self, scheme: Scheme) -> tuple[Literal["onnxruntime", "tvm"], str]:
         """The engine that runs a scheme, and why."""
         requested = scheme.engine or self.config.engine
-        return self._automatic_engine if requested == "auto" else (requested, "the config asks for it")
+        if requested == "auto":
+            return self._automatic_engine
+        return self._required_tvm if requested == "tvm" else (requested, _ASKED_FOR)
+
+    @cached_property
+    def _required_tvm(self) -> tuple[Literal["tvm"], str]:
+        require_tvm(self.network)
+        return "tvm", _ASKED_FOR
 
     @cached_property
     def _automatic_engine(self) -> tuple[Literal["onnxruntime", "tvm"], str]:

@@ -61,7 +61,8 @@ def test_the_same_bytes_at_any_thread_count_and_in_any_folder(tmp_path, monkeypa
         monkeypatch.setenv("QUANTSCOPE_THREADS", threads)
         quantscope.evaluate(config, output=tmp_path / threads)
         files = contents(tmp_path / threads)
-        results.append({path: data for path, data in files.items() if path.name not in ("run.json", "report.html")})
+        with_times = ("run.json", "report.html", "checksums.json")
+        results.append({path: data for path, data in files.items() if path.name not in with_times})
     assert results[0] == results[1]
 
 
