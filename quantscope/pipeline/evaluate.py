@@ -73,7 +73,7 @@ def _run_schemes(
             name: stack.enter_context(closing(open_engine(study.engine_for(config.schemes[name])[0], plan)))
             for name, plan in plans.items()
         }
-        measured = Measurer(baseline, engines, scorer, config.compare, traces).measure(
+        measured = Measurer(baseline, plans, engines, scorer, config.compare, traces).measure(
             study.prepared(samples), progress
         )
         runs = {name: _describe(study, name, plans[name], engines[name], measured, scorer) for name in plans}

@@ -19,6 +19,7 @@ from quantscope.core.trace import Frame, Tensor
 from quantscope.engines.base import Engine
 from quantscope.formats.native_writer import TraceWriter
 from quantscope.metrics import Scorer
+from quantscope.quant.plan import Plan
 
 
 @dataclass
@@ -63,9 +64,16 @@ class Measurer:
     """With `traces`, it saves the compared samples' tensors in that folder, one subfolder a run."""
 
     def __init__(
-        self, baseline: Baseline, engines: Mapping[str, Engine], scorer: Scorer, compare: Compare, traces: Path | None
+        self,
+        baseline: Baseline,
+        plans: Mapping[str, Plan],
+        engines: Mapping[str, Engine],
+        scorer: Scorer,
+        compare: Compare,
+        traces: Path | None,
     ) -> None:
         self._baseline = baseline
+        self._plans = plans
         self._engines = engines
         self._scorer = scorer
         self._compare = compare
@@ -113,7 +121,7 @@ class Measurer:
             self._writers[BASELINE].add(sample.index, {name: Tensor.plain(value) for name, value in reference.items()})
 
         for run, engine in self._engines.items():
-            frame = engine.run(sample.inputs, traced)
+            frame = self._plans[run].in_baseline_units(engine.run(sample.inputs, traced))
             self._comparer.add_outputs(shard.statistics[run], frame, reference, sample.inputs)
             if traced:
                 self._comparer.add_layers(shard.statistics[run], frame, reference, sample.inputs)
