@@ -4,7 +4,7 @@ from pathlib import Path
 
 from quantscope.core.errors import InputError, nearest
 from quantscope.core.trace import Trace
-from quantscope.formats import native, numpy_files, polygraphy, tvm_debug
+from quantscope.formats import native, numpy_files, polygraphy, qnn, rknn, tvm_debug
 from quantscope.formats.files import find, listing
 from quantscope.formats.tidl import dump as tidl
 
@@ -14,6 +14,8 @@ _READERS = {
     "tidl": tidl,
     "tvm": tvm_debug,
     "polygraphy": polygraphy,
+    "qnn": qnn,
+    "rknn": rknn,
     "npy": numpy_files,
 }
 _WITH_ARTIFACTS = ("tidl", "qnn", "rknn")

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from quantscope.core.arrays import Array
 from quantscope.core.encoding import Encoding
@@ -21,6 +22,13 @@ def as_codes(values: Array, grid: Encoding | None) -> Tensor:
         if (np.abs(grid.dequantize(codes) - values) <= _SLACK * grid.scale).all():
             return Tensor(codes, grid)
     return Tensor.plain(values)
+
+
+def narrowed(values: Array, dtype: DTypeLike) -> Tensor:
+    """The values in the type that the device held them in, unless that would change any of them."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        held = values.astype(dtype)
+    return Tensor.plain(held if np.array_equal(held, values, equal_nan=True) else values)
 
 
 def find_step(samples: Iterable[Array]) -> float | None:

@@ -17,6 +17,7 @@ from quantscope.formats.files import (
     stale_warnings,
 )
 from quantscope.formats.tidl.artifacts import Artifacts, Known, read_artifacts
+from quantscope.formats.tidl.records import CONVERTED, WITHOUT_TWIN
 from quantscope.formats.tidl.tensors import Concerns, TensorFiles, read_entry
 
 _PATTERN = "*tidl_trace*"
@@ -25,8 +26,6 @@ _STYLES = (
     re.compile(r"tidl_trace(?:_(?P<subgraph>.+))?_(?P<id>[0-9]+)(?P<outer>(?:_[0-9]+){4})" + _END),
     re.compile(r"tidl_trace(?P<subgraph>)_?(?P<id>[0-9]+)(?P<outer>(?:_[0-9]+){2,4})" + _END),
 )
-_CONVERTED = "_netFormat"
-_WITHOUT_TWIN = ("TIDL_DetectionOutputLayer", "TIDL_OdPostProcessingLayer")
 _NOT_TRACED = ("TIDL_DataLayer", "TIDL_ConstDataLayer")
 
 
@@ -48,7 +47,7 @@ def recognizes(path: Path) -> bool:
 
 
 def device_names(name: str) -> tuple[str, ...]:
-    return name, name + _CONVERTED
+    return name, name + CONVERTED
 
 
 def parse_name(path: Path) -> TraceFile | None:
@@ -179,8 +178,8 @@ def _entry(files: list[TraceFile], known: dict[str, dict[int, Known]], concerns:
     entry = read_entry(TensorFiles(first.tensor, shape, codes, floats, tensor), concerns)
     if tensor is None:
         return entry
-    aliases = tuple(dict.fromkeys((tensor.name, tensor.name.removesuffix(_CONVERTED))))
-    return replace(entry, aliases=aliases, has_twin=tensor.layer_type not in _WITHOUT_TWIN)
+    aliases = tuple(dict.fromkeys((tensor.name, tensor.name.removesuffix(CONVERTED))))
+    return replace(entry, aliases=aliases, has_twin=tensor.layer_type not in WITHOUT_TWIN)
 
 
 def _note_absent(

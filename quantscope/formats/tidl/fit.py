@@ -36,7 +36,8 @@ class Pairs:
     def fit(self) -> list[Encoding]:
         """The encodings that explain all pairs, the likelier first. Two if no code shows the signedness."""
         fits = []
-        for kind in "iu" if (self.values < 0).any() else "ui":
+        ends_at_signed_top = self.bits.max() == np.iinfo(self.bits.dtype).max // 2
+        for kind in "iu" if ends_at_signed_top or (self.values < 0).any() else "ui":
             codes = self.bits.view(f"{kind}{self.bits.itemsize}")
             low, high, limits = codes.argmin(), codes.argmax(), np.iinfo(codes.dtype)
             slope = (self.values[high] - self.values[low]) / (float(codes[high]) - float(codes[low]))

@@ -10,6 +10,10 @@ from quantscope.core.arrays import Shape
 from quantscope.core.encoding import Encoding
 from quantscope.core.errors import InputError
 
+# What a data-convert layer adds to its tensor's name.
+CONVERTED = "_netFormat"
+WITHOUT_TWIN = ("TIDL_DetectionOutputLayer", "TIDL_OdPostProcessingLayer")
+
 # In the order of TIDL's numbers for them.
 _TYPES = {
     "UnsignedChar": "uint8",
