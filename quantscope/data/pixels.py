@@ -66,7 +66,8 @@ def resize(image: Image, size: tuple[int, int], interpolation: str, antialias: b
     if interpolation != "area" and antialias:
         return np.atleast_3d(np.asarray(image.resize(size[::-1], Resampling[interpolation.upper()])))
     # Pillow has neither filter: its box takes whole pixels only, and its bilinear widens as it shrinks.
-    taps = _area_taps if interpolation == "area" else _linear_taps
+    shrinks = size[0] <= image.height and size[1] <= image.width
+    taps = _linear_taps if interpolation != "area" else _area_taps if shrinks else _two_area_taps
     pixels: Array = np.atleast_3d(np.asarray(image))
     for length in size:
         positions, weights = taps(len(pixels), length)
@@ -84,6 +85,13 @@ def _area_taps(old: int, new: int) -> tuple[Array, Array]:
     positions = np.floor(starts).astype(int) + np.arange(int(np.ceil(step)) + 1)[:, None]
     overlap = np.minimum(positions + 1, starts + step) - np.maximum(positions, starts)
     return positions, overlap.clip(min=0) / step
+
+
+def _two_area_taps(old: int, new: int) -> tuple[Array, Array]:
+    """OpenCV's area filter once either side grows. It is exact on a growing side, and skips pixels on the other."""
+    first = np.arange(new) * old // new
+    beyond = (np.arange(1, new + 1) * old - (first + 1) * new).clip(min=0) % old / old
+    return np.stack([first, first + 1]), np.stack([1 - beyond, beyond])
 
 
 def _linear_taps(old: int, new: int) -> tuple[Array, Array]:

@@ -52,10 +52,11 @@ class MeanAveragePrecision(Metric):
 
     def statistic(self, table: Table) -> Statistic:
         rows = table.rows
-        order = np.lexsort((rows[:, IMAGE], -rows[:, SCORE], rows[:, CATEGORY]))
-        groups = np.split(order, np.flatnonzero(np.diff(rows[order, CATEGORY])) + 1)
-        curves = [_Category(rows[group], table.owners[group], table.samples, self._bits) for group in groups]
-        curves = [curve for curve in curves if len(curve.object_owners)]
+        categories, curves = rows[:, CATEGORY].astype(np.int64), []
+        for category in np.unique(categories[rows[:, OBJECTS] > 0]):
+            group = np.flatnonzero(categories == category)
+            group = group[np.lexsort((rows[group, IMAGE], -rows[group, SCORE]))]
+            curves.append(_Category(rows[group], table.owners[group], table.samples, self._bits))
 
         def figure(weights: Array) -> Array:
             by_sample = np.ascontiguousarray(weights.T, np.float32)  # small whole numbers, so still exact
@@ -92,7 +93,7 @@ class _Category:
         from scipy.sparse import csr_array
 
         counts = rows[:, OBJECTS] > 0
-        self.object_owners, self._object_counts = owners[counts], rows[counts, OBJECTS]
+        self._object_owners, self._object_counts = owners[counts], rows[counts, OBJECTS]
         matched, ignored = rows[~counts][:, [MATCHED, IGNORED]].astype(np.int16).T
         owners = owners[~counts]
         events = np.flatnonzero(matched | ignored)
@@ -106,7 +107,7 @@ class _Category:
 
     def average_precision(self, weights: Array) -> tuple[Array, Array]:
         """For weights as [samples, resamples]: each resample's AP, and whether it has any object of this category."""
-        objects = self._object_counts @ weights[self.object_owners]
+        objects = self._object_counts @ weights[self._object_owners]
         runs, own = (self._runs @ weights).T, weights[self._event_owners].T
         total = np.zeros(len(objects))
         step = max(1, _ELEMENTS_AT_ONCE // max(1, len(self._event_owners)))

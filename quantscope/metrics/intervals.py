@@ -51,19 +51,27 @@ def resample(statistic: Statistic, samples: int, resamples: int, seed: int) -> A
     return np.concatenate(figures)
 
 
-def bootstrap_interval(estimate: float, resampled: Array, confidence: float) -> Interval | None:
-    """The span of the percentile, reflected and normal intervals; None if the figure is too often undefined.
+def bootstrap_interval(estimate: float, resampled: Array, samples: int, confidence: float) -> Interval | None:
+    """The span of the percentile, reflected and Student's intervals; None if the figure is too often undefined.
 
-    Each alone is too narrow somewhere: the first for a biased figure such as mAP, the second for a skewed one,
-    and both where there are few resamples beyond the quantile.
+    Each alone is too narrow somewhere: the first for a biased figure such as mAP, the first two where there are
+    few samples or few resamples beyond the quantile. Student's is stretched on the side of a long tail by the
+    Cornish-Fisher term for a studentized mean, since a sample that lacks the tail also understates the spread.
     """
+    from scipy.special import stdtrit
+
     tail = (1 - confidence) / 2
     defined = resampled[np.isfinite(resampled)]
-    if not math.isfinite(estimate) or len(defined) < max(2, (1 - tail) * len(resampled)):
+    if samples < 2 or not math.isfinite(estimate) or len(defined) < max(2, (1 - tail) * len(resampled)):
         return None
     low, high = np.quantile(defined, [tail, 1 - tail])
-    half = float(max(estimate - low, high - estimate, _normal_quantile(confidence) * defined.std(ddof=1)))
-    return estimate - half, estimate + half
+    half = max(estimate - low, high - estimate)
+    spread = defined.std() * math.sqrt(samples / (samples - 1))
+    skew = np.mean(((defined - defined.mean()) / spread) ** 3) if spread else 0.0
+    t = stdtrit(samples - 1, 1 - tail)
+    stretch = skew * (2 * t * t + 1) / 6
+    below, above = (float(max(half, spread * (t + max(0.0, side * stretch)))) for side in (-1, 1))
+    return estimate - below, estimate + above
 
 
 def _normal_quantile(confidence: float) -> float:

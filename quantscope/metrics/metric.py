@@ -1,9 +1,11 @@
 """What every metric provides."""
 
+import hashlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -37,7 +39,13 @@ class Table:
         owners = np.repeat(np.arange(len(records)), [len(record) for record in records])
         return cls(np.concatenate(records), owners, len(records))
 
-    @property
+    @cached_property
+    def digest(self) -> bytes:
+        digest = hashlib.sha256(np.ascontiguousarray(self.rows).reshape(-1).data)
+        digest.update(np.bincount(self.owners, minlength=self.samples).data)
+        return digest.digest()
+
+    @cached_property
     def nonfinite(self) -> int:
         return len(np.unique(self.owners[np.isnan(self.rows).any(axis=1)]))
 

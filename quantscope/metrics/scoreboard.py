@@ -1,6 +1,5 @@
 """From per-sample records to figures and intervals. None of it needs the data or the model."""
 
-import hashlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 
@@ -45,12 +44,14 @@ class Scoreboard:
             if metric.name in self.metrics or (name not in BUILT_IN and metric.name in BUILT_IN):
                 raise InputError(f"The metric {name} is named {metric.name!r}, as another is. Give it its own name.")
             self.metrics[metric.name] = metric
+        # Kept by the records' content, since every run and rule needs the baseline's again.
+        self._values: dict[tuple[str, bytes], float | None] = {}
         self._resampled: dict[tuple[str, int, bytes], Array] = {}
 
     def values(self, records: Records) -> dict[str, float | None]:
         """The baseline's figures. Its agreement with itself is left out."""
         return {
-            name: metric.value(_table(records, name)) if records else None
+            name: self._value(metric, _table(records, name)) if records else None
             for name, metric in self.metrics.items()
             if not isinstance(metric, Agreement)
         }
@@ -65,8 +66,8 @@ class Scoreboard:
                 results[name] = MetricResult(value=None, delta=None, delta_ci=None, samples=0, enough_samples=False)
                 continue
             run, baseline = _pair(records, baseline_records, name)
-            value = metric.value(run)
-            reference = 1.0 if isinstance(metric, Agreement) else metric.value(baseline)
+            value = self._value(metric, run)
+            reference = 1.0 if isinstance(metric, Agreement) else self._value(metric, baseline)
             proportion = metric.hits(run) is not None and metric.hits(baseline) is not None
             results[name] = MetricResult(
                 value=value,
@@ -106,7 +107,7 @@ class Scoreboard:
                     f"The baseline's {name} is unreliable: its result is not finite on {table.nonfinite} of "
                     f"{table.samples} samples. Check the preprocessing and the model."
                 )
-            if metric.value(table) is None:
+            if self._value(metric, table) is None:
                 return f"The baseline's {name} is undefined on these samples. Check that the labels hold something."
             if evidence := metric.near_chance(table):
                 return (
@@ -147,12 +148,12 @@ class Scoreboard:
                 return low - k, high - k
             neither, baseline_only, run_only, both = np.bincount(2 * hits + baseline_hits, minlength=4).tolist()
             return intervals.tango(both, run_only, baseline_only, neither, confidence, k)
-        value, reference = metric.value(run), metric.value(baseline) if k else 0.0
+        value, reference = self._value(metric, run), self._value(metric, baseline) if k else 0.0
         if value is None or reference is None or run.samples < 2:
             return None
         resampled = self._resample(metric, run, seed) - (k * self._resample(metric, baseline, seed) if k else 0)
         estimate = value - k * reference
-        if (span := intervals.bootstrap_interval(estimate, resampled, confidence)) is None:
+        if (span := intervals.bootstrap_interval(estimate, resampled, run.samples, confidence)) is None:
             return None
         # With none seen in a sample, this many are still within the confidence (the rule of three, two-sided).
         floor = -math.log((1 - confidence) / 2) * metric.unseen_change(baseline)
@@ -160,11 +161,14 @@ class Scoreboard:
         least, most = metric.bounds
         return (max(low, least - k * most), min(high, most - k * least)) if k else (max(low, least), min(high, most))
 
+    def _value(self, metric: Metric, table: Table) -> float | None:
+        key = (metric.name, table.digest)
+        if key not in self._values:
+            self._values[key] = metric.value(table)
+        return self._values[key]
+
     def _resample(self, metric: Metric, table: Table, seed: int) -> Array:
-        """Kept by content, since every run and rule needs the baseline's again."""
-        digest = hashlib.sha256(np.ascontiguousarray(table.rows).reshape(-1).data)
-        digest.update(np.append(table.owners, table.samples).data)
-        key = (metric.name, seed, digest.digest())
+        key = (metric.name, seed, table.digest)
         if key not in self._resampled:
             resamples = metric.resamples(table.samples)
             self._resampled[key] = intervals.resample(metric.statistic(table), table.samples, resamples, seed)

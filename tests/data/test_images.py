@@ -82,12 +82,18 @@ def test_letterbox_pads_evenly(spec, load, save_image):
     assert (sample.meta["scale"], sample.meta["pad"]) == ((2, 2), (0, 2))
 
 
-@pytest.mark.parametrize("size", [(2, 4), (2, 3), (5, 9), (7, 5)])
+@pytest.mark.parametrize("size", [(2, 4), (2, 3), (5, 9), (7, 6)])
 def test_area_is_the_mean_of_what_a_pixel_covers(spec, load, save_image, size):
     save_image("a.png", RGB)
     fed = load(spec(1, *size, 3), images=".", preprocess={"resize": size, "interpolation": "area"})[0].inputs["x"]
     fine = RGB.repeat(size[0], 0).repeat(size[1], 1)
     np.testing.assert_allclose(fed[0], fine.reshape(size[0], 4, size[1], 6, 3).mean(axis=(1, 3)), atol=0.501)
+
+
+def test_area_follows_opencv_where_one_side_grows_and_one_shrinks(spec, load, save_image):
+    save_image("a.png", np.array([[0, 60, 120, 240, 240, 0]], np.uint8))
+    fed = load(spec(1, 1, 2, 2), images=".", preprocess={"resize": [2, 2], "interpolation": "area"})[0].inputs["x"]
+    assert fed[0, 0].tolist() == [[40, 240], [40, 240]]  # from cv2.resize
 
 
 def test_bilinear_without_antialiasing_reads_two_pixels_an_axis(spec, load, save_image):

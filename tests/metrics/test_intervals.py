@@ -57,8 +57,17 @@ def test_a_run_exactly_at_a_relative_limit_rarely_passes():
 def test_the_bootstrap_of_a_mean_has_the_textbook_width():
     values = np.random.RandomState(0).randn(400)
     resampled = intervals.resample(lambda weights: weights @ values / 400, 400, 2000, seed=0)
-    low, high = intervals.bootstrap_interval(values.mean(), resampled, 0.95)
+    low, high = intervals.bootstrap_interval(values.mean(), resampled, 400, 0.95)
     assert (high - low) / 2 == pytest.approx(1.96 * values.std() / 20, rel=0.08)
+
+
+def test_a_long_tail_stretches_its_own_side():
+    values = np.random.RandomState(0).lognormal(size=100)
+    resampled = intervals.resample(lambda weights: weights @ values / 100, 100, 2000, seed=0)
+    _, high = intervals.bootstrap_interval(values.mean(), resampled, 100, 0.95)
+    t = stats.t.ppf(0.975, 99)
+    stretched = t + stats.skew(values) / 10 * (2 * t * t + 1) / 6
+    assert high - values.mean() == pytest.approx(stats.sem(values) * stretched, rel=0.06)
 
 
 def test_weights_do_not_depend_on_the_batch_size(monkeypatch):
@@ -69,7 +78,7 @@ def test_weights_do_not_depend_on_the_batch_size(monkeypatch):
 
 
 def test_a_figure_that_is_often_undefined_has_no_interval():
-    assert intervals.bootstrap_interval(1.0, np.array([1.0] * 90 + [np.nan] * 10), 0.95) is None
+    assert intervals.bootstrap_interval(1.0, np.array([1.0] * 90 + [np.nan] * 10), 100, 0.95) is None
 
 
 def test_pairing_cancels_what_the_runs_share(evaluate):
@@ -77,5 +86,16 @@ def test_pairing_cancels_what_the_runs_share(evaluate):
     scorer, records, baseline = evaluate(["mae"], np.zeros(200), 1.5 * errors, errors)
     assert scorer.interval("mae", records, baseline, k=1.5) == pytest.approx((0, 0), abs=1e-12)
     low, high = scorer.interval("mae", records, baseline)
-    assert (low + high) / 2 == pytest.approx(0.5 * errors.mean())
+    assert (low + high) / 2 == pytest.approx(0.5 * errors.mean(), abs=0.002)
     assert (high - low) / 2 == pytest.approx(1.96 * 0.5 * errors.std() / 200**0.5, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("draw", "mean", "most"),
+    [("standard_normal", 0, 0.025), ("standard_exponential", 1, 0.035), ("lognormal", np.e**0.5, 0.06)],
+)
+def test_how_often_the_bootstrap_understates_a_mean_error(draw, mean, most):
+    weights = intervals.resample(lambda weights: weights, 100, 2000, seed=0) / 100
+    trials = getattr(np.random.RandomState(0), draw)(size=(2000, 100))
+    tops = [intervals.bootstrap_interval(errors.mean(), weights @ errors, 100, 0.95)[1] for errors in trials]
+    assert 0.01 < np.mean(np.less(tops, mean)) <= most
