@@ -18,7 +18,8 @@ from quantscope.quant.plan import Plan
 
 def find_obstacle(network: Network, shapes: Sequence[Mapping[str, Shape]]) -> str | None:
     """Why TVM cannot compile a network at these input shapes, if it cannot."""
-    obstacle: str | None = shared_child().call("sessions.obstacle", Program.in_float(network), shapes)
+    program, toolchain = Program.in_float(network), Toolchain.from_environment()
+    obstacle: str | None = shared_child().call("sessions.obstacle", program, shapes, toolchain)
     return obstacle
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import tvm
 
 from quantscope.core.arrays import Array, Shape
+from quantscope.engines.tvm.audit import audit
 from quantscope.engines.tvm.cache import Cache
 from quantscope.engines.tvm.executable import Executable
 from quantscope.engines.tvm.frontend.module import NotImportable, import_program
@@ -37,6 +38,7 @@ class _Session:
                 names = (spec.name for spec in self.program.graph.inputs)
                 try:
                     imported = import_program(self.program, dict(zip(names, shapes, strict=True)))
+                    audit(imported, self.machine, self.cache)
                 except NotImportable as error:
                     raise NotImportable(f"{error}. Use `engine: onnxruntime` or `engine: auto`.") from error
                 if len(self.built) == _MOST_SHAPES:
@@ -70,12 +72,12 @@ def close_session(number: int) -> str | None:
     return str(cache.failure) if cache.failure else None
 
 
-def obstacle(program: Program, shapes: Sequence[Mapping[str, Shape]]) -> str | None:
+def obstacle(program: Program, shapes: Sequence[Mapping[str, Shape]], toolchain: Toolchain) -> str | None:
     """Why TVM cannot compile this program at these input shapes, if it cannot."""
     with building:
         try:
             for one in shapes:
-                import_program(program, one)
+                audit(import_program(program, one), Machine.chosen(toolchain.cpu), Cache(toolchain.cache))
         except NotImportable as error:
             return str(error)
     return None

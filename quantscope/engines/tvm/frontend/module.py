@@ -12,12 +12,13 @@ from tvm import relax
 from quantscope.core.arrays import Array, Shape
 from quantscope.core.encoding import FP16, FP32, Encoding
 from quantscope.core.errors import InputError
+from quantscope.core.sample import InputSpec
 from quantscope.engines.tvm.frontend.integer import IntegerEmitter
-from quantscope.engines.tvm.frontend.nodes import Site, Unsupported, check_operator, convert
+from quantscope.engines.tvm.frontend.nodes import Site, Unsupported, check_operator, convert, is_doubtful
 from quantscope.engines.tvm.passes.body import Body, Expr, Module, constant, static_shape
 from quantscope.engines.tvm.program import Program
 from quantscope.model import operators
-from quantscope.model.graph import Node
+from quantscope.model.graph import Graph, Node
 from quantscope.model.runner import Runner
 from quantscope.quant.integer import terms
 from quantscope.quant.integer.describe import describe, requantized
@@ -46,10 +47,14 @@ class Slot:
 
 @dataclass(frozen=True)
 class Imported:
-    """`main` takes the graph's inputs in order. Passes keep the order of its outputs, so `slots` stay true."""
+    """`main` takes the graph's inputs in order. Passes keep the order of its outputs, so `slots` stay true.
+
+    `doubtful` holds, as graphs of their own, the nodes that `audit` should try.
+    """
 
     module: Module
     slots: tuple[Slot, ...]
+    doubtful: tuple[Graph, ...] = ()
 
 
 def import_program(program: Program, shapes: Mapping[str, Shape]) -> Imported:
@@ -95,13 +100,16 @@ class _Importer:
         self.program, self.graph = program, program.graph
         self.builder = relax.BlockBuilder()
         self.held = {name: _Held(values) for name, values in self.graph.constants.items()}
+        self.coded_shapes = {name: part.codes.shape for one in program.layers for name, part in one.constants.items()}
         self.outputs: list[tuple[Slot, Expr]] = []
+        self.doubtful: dict[Node, Graph] = {}
         self.prefix = ""
 
     def run(self, shapes: Mapping[str, Shape]) -> Imported:
         for spec in self.graph.inputs:
-            if spec.dtype.kind not in "biuf":
-                raise NotImportable(f"TVM cannot take input {spec.name!r}, of type {spec.dtype}")
+            if spec.dtype.kind not in "biuf" or 0 in shapes[spec.name]:
+                form = f"{spec.dtype} {list(shapes[spec.name])}"
+                raise NotImportable(f"TVM cannot take input {spec.name!r}, which is {form}")
         inputs = [
             relax.Var(_identifier(spec.name), relax.TensorType(shapes[spec.name], spec.dtype.name))
             for spec in self.graph.inputs
@@ -112,7 +120,7 @@ class _Importer:
                 self._add_everything()
                 returned = self.builder.emit_output(relax.Tuple([expr for _, expr in self.outputs]), "outputs")
             self.builder.emit_func_output(returned)
-        return Imported(self.builder.get(), tuple(slot for slot, _ in self.outputs))
+        return Imported(self.builder.get(), tuple(slot for slot, _ in self.outputs), tuple(self.doubtful.values()))
 
     def _add_everything(self) -> None:
         layers = self.program.layers
@@ -144,7 +152,22 @@ class _Importer:
     def _convert(self, node: Node, inputs: list[Expr | Array | None]) -> dict[str, Expr]:
         check_operator(node)
         results = convert(Site(self.builder, node, inputs, self.graph.opsets[""]))
+        self._note_if_doubtful(node)
         return {name: self._emit(result) for name, result in zip(node.outputs, results, strict=False) if name}
+
+    def _note_if_doubtful(self, node: Node) -> None:
+        if not is_doubtful(node):
+            return
+        known, specs = {}, []
+        for name in node.reads:
+            held = self.held.get(name)
+            if held and isinstance(held.value, np.ndarray) and held.encoding is None:
+                known[name] = held.value
+            else:
+                shape = held.shape if held else self.coded_shapes[name]
+                dtype = np.dtype(str(held.expr.ty.dtype) if held and held.encoding is None else np.float32)
+                specs.append(InputSpec(name, dtype, shape))
+        self.doubtful[node] = Graph((node,), tuple(specs), node.writes, known, self.graph.opsets)
 
     def _checked(self, name: str, expr: Expr) -> Expr:
         if name in self.program.dtypes and str(expr.ty.dtype) != self.program.dtypes[name].name:
@@ -199,6 +222,7 @@ class _Importer:
         node, name = planned.layer.nodes[0], planned.layer.name
         inputs = {name: self._read(name, planned) for name in planned.inputs}
         moved: dict[str, Expr] = {}
+        self._note_if_doubtful(node)
 
         def move(term: terms.Moved) -> Expr:
             if not moved:

@@ -15,11 +15,19 @@ from tvm.relax.frontend.onnx import onnx_frontend
 from quantscope.core.arrays import Array, Shape
 from quantscope.engines.tvm.frontend.windows import convolve, max_pool, spread_out
 from quantscope.engines.tvm.passes.body import Expr, constant, static_shape
+from quantscope.model import operators
 from quantscope.model.graph import Node
 from quantscope.quant.integer.window import Window, average_counts, untransposed
 
 op = relax.op
 _CONVERTERS = onnx_frontend._get_convert_map()
+_TESTED = frozenset(
+    {
+        *("Conv", "Gemm", "MatMul", "GlobalAveragePool", "LayerNormalization", "Softmax"),
+        *("Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Relu", "Clip", "Sigmoid", "Tanh", "Erf", "Exp"),
+        *("Reshape", "Flatten", "Transpose", "Concat", "Gather", "Identity"),
+    }
+)
 
 
 class Unsupported(Exception):
@@ -58,16 +66,29 @@ class Site:
 
 
 def check_operator(node: Node) -> None:
-    if node.domain or node.bodies or node.op not in {*_CONVERTERS, *_OWN}:
-        raise Unsupported("it has no such operator" if not node.bodies else "it has a subgraph")
+    if node.bodies:
+        raise Unsupported("it has a subgraph")
+    if node.domain or node.op not in _CONVERTERS or "Sequence" in node.op or "Optional" in node.op:
+        raise Unsupported("it lacks that operator")
+    if node.op in operators.DATA_DEPENDENT - {"TopK"}:
+        raise Unsupported("the shape of its output is not fixed")
+    # This goes wrong only on infinite values, which `audit` does not try.
+    if node.op == "IsInf" and not (node.attribute("detect_negative", 1) and node.attribute("detect_positive", 1)):
+        raise Unsupported("it ignores the sign of an infinity")
+
+
+def is_doubtful(node: Node) -> bool:
+    """Whether the node is of a form that our tests do not cover, so that `audit` must try it."""
+    if node.kind in ("MaxPool", "AveragePool", "ConvTranspose"):
+        is_implicit = node.attribute("auto_pad", "NOTSET") != "NOTSET" or "output_shape" in node.attributes
+        return is_implicit or bool(node.attribute("ceil_mode", 0))
+    return node.kind not in _TESTED or len(node.writes) > 1
 
 
 def convert(site: Site) -> list[Expr]:
     """One tensor of a fixed shape for each of the node's outputs."""
     try:
-        own = _OWN.get(site.node.op)
-        result = own(site) if own else None
-        result = site.builder.normalize(_by_tvm(site) if result is None else result)
+        result = site.builder.normalize(_OWN.get(site.node.op, _by_tvm)(site))
         parts = [result]
         if isinstance(result, relax.Tuple):
             parts = list(result.fields)
@@ -83,6 +104,8 @@ def convert(site: Site) -> list[Expr]:
         raise Unsupported("it computes only some of that operator's outputs")
     if any(static_shape(part) is None for part in parts):
         raise Unsupported("the shape of its output is not fixed")
+    if any(0 in (static_shape(part) or ()) for part in parts):
+        raise Unsupported("its output is empty")
     return parts
 
 
@@ -171,6 +194,13 @@ def _clip(site: Site) -> Expr:
     return value
 
 
+def _power(site: Site) -> Expr:
+    if site.dtype(0) != "float32":
+        raise Unsupported(f"its base is {site.dtype(0)}")
+    exponent = site.tensor(1)
+    return op.power(site.tensor(0), exponent if site.dtype(1) == "float32" else op.astype(exponent, "float32"))
+
+
 def _reshape(site: Site) -> Expr:
     wanted, shape = site.setting(1), site.shape(0)
     assert wanted is not None
@@ -180,7 +210,7 @@ def _reshape(site: Site) -> Expr:
     return op.reshape(site.tensor(0), [math.prod(shape) // rest if size == -1 else size for size in sizes])
 
 
-_OWN: dict[str, Callable[[Site], Expr | None]] = {
+_OWN: dict[str, Callable[[Site], Expr]] = {
     "Conv": _convolution,
     "ConvTranspose": _convolution,
     "Gemm": _gemm,
@@ -189,5 +219,6 @@ _OWN: dict[str, Callable[[Site], Expr | None]] = {
     "AveragePool": _average_pool,
     "Gather": _gather,
     "Clip": _clip,
+    "Pow": _power,
     "Reshape": _reshape,
 }
