@@ -1,0 +1,104 @@
+"""Raises layers in the order that the knapsack predicts, and measures each step."""
+
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from quantscope.analysis.sensitivity.bench import Estimate
+from quantscope.analysis.tuning.knapsack import Knapsack, Move
+from quantscope.analysis.tuning.path import Change, Point, Trials
+from quantscope.analysis.tuning.sources import Source, Survey
+from quantscope.core.arrays import Array
+
+# A solution is measured in about this many steps, which make the curve.
+_STEPS = 3
+_MOST_SOLUTIONS = 6
+# Aim at least this far below the current noise, so that a near miss does not take many small steps.
+_LEAST_AIM_DB = 0.5
+
+
+def raise_layers(trials: Trials, survey: Survey, point: Point) -> Point:
+    """Until the goal is met with a margin, or nothing that the target and `max_cost` allow helps any more."""
+    best = point
+    for _ in range(_MOST_SOLUTIONS):
+        share_to_remain = 10 ** (-max(trials.excess_db(point, margin=True), _LEAST_AIM_DB) / 10)
+        measured = survey.measure(point, share_to_remain)
+        if not measured:
+            break
+        loads = _loads(trials, survey, point, measured)
+        knapsack = Knapsack(trials.plan(point.scheme), loads)
+        limit = float(trials.goal.loads(point.score).max()) * share_to_remain
+        moves = knapsack.solve(limit, trials.goal.keys.max_cost)
+        alone = {source: survey.alone_db(point, estimate) for source, estimate in measured.items()}
+        for batch in _batches(moves):
+            tried = _shortest(trials, point, batch, alone)
+            if not trials.goal.affords(tried.figures.cost):
+                return best
+            point = tried
+            if trials.is_done(point):
+                return point
+            newly_met = trials.is_done(point, margin=False) and not trials.is_done(best, margin=False)
+            if newly_met or trials.goal.gain(best.score, point.score).is_measurable:
+                best = point
+        if not moves:
+            break
+    return best
+
+
+def _loads(trials: Trials, survey: Survey, point: Point, measured: Mapping[Source, Estimate]) -> dict[Source, Array]:
+    """Scaled up where they add to less than what was measured with all of them at once."""
+    per_noise = trials.goal.load_per_noise(point.score)
+    judged = per_noise > 0
+    loads = {source: (survey.finite_noise(point, one) * per_noise)[judged] for source, one in measured.items()}
+    summed, whole = np.sum(list(loads.values()), axis=0), trials.goal.loads(point.score)[0, judged]
+    scale = np.maximum(np.divide(whole, summed, out=np.ones_like(whole), where=summed > 0), 1)
+    return {source: load * scale for source, load in loads.items()}
+
+
+def _batches(moves: Sequence[Move]) -> list[Sequence[Move]]:
+    ends = sorted({round(len(moves) * step / _STEPS) for step in range(_STEPS + 1)})
+    return [moves[start:end] for start, end in pairwise(ends)]
+
+
+def _shortest(trials: Trials, point: Point, moves: Sequence[Move], alone: Mapping[Source, float]) -> Point:
+    """All of `moves`; or, if they reach the goal, the fewest from the front that do."""
+    found = trials.attempt(point, _change(trials, point, moves, alone))
+    if trials.goal.excess_db(found.score, margin=True) > 0 or trials.goal.excess_db(point.score, margin=True) <= 0:
+        return found
+    too_few, enough = 0, len(moves)
+    while enough - too_few > 1:
+        middle = (too_few + enough) // 2
+        tried = trials.attempt(point, _change(trials, point, moves[:middle], alone))
+        if trials.goal.excess_db(tried.score, margin=True) <= 0:
+            found, enough = tried, middle
+        else:
+            too_few = middle
+    return found
+
+
+def _change(trials: Trials, point: Point, moves: Sequence[Move], alone: Mapping[Source, float]) -> Change:
+    settings = trials.settings(point.scheme)
+    rules: dict[str, dict[str, Any]] = {}
+    reasons: dict[str, str] = {}
+    for move in moves:
+        source = move.source
+        for layer, precision in move.raised.items():
+            rules.setdefault(layer, {"match": layer})["precision"] = precision.name
+            own = f"its {source.description} alone: {alone[source]:.1f} dB"
+            reasons[layer] = own if layer == source.layer else f"reads {source.layer}, alone: {alone[source]:.1f} dB"
+        for removed in move.removes:
+            current = settings[removed.layer]
+            # A percentile would clip as much at 16 bits as at 8. `mse` suits both, and so the private copies too.
+            clips = current.calibration.method in ("percentile", "entropy") and current.range is None
+            if removed.tensor and clips:
+                rules.setdefault(removed.layer, {"match": removed.layer})["calibration"] = "mse"
+                reasons.setdefault(removed.layer, f"its output alone: {alone[removed]:.1f} dB")
+    count = sum("precision" in rule for rule in rules.values())
+    return Change(
+        "precision",
+        f"{count} layer(s) raised",
+        {"layers": list(rules.values())},
+        tuple(reasons[name] for name in rules),
+    )

@@ -1,0 +1,36 @@
+"""The order of the search: free repairs on the whole scheme, then on single layers, then precision."""
+
+from quantscope.analysis.tuning.global_repairs import GlobalRepairs
+from quantscope.analysis.tuning.layer_repairs import improve_layers
+from quantscope.analysis.tuning.path import Point, Trials
+from quantscope.analysis.tuning.raising import raise_layers
+from quantscope.analysis.tuning.sources import Survey
+from quantscope.core.config.scheme import Scheme
+
+
+def search(trials: Trials, scheme: Scheme) -> Point:
+    """Free changes go on until the goal is met with a margin. Cost is spent only if the goal itself is missed."""
+    repairs, survey = GlobalRepairs(trials), Survey(trials)
+    point = repairs.improve(repairs.improve(trials.start(scheme)))
+    if not trials.is_done(point):
+        point = improve_layers(trials, survey, point, scheme)
+    may_raise = trials.goal.affords(point.figures.cost * (1 + 1e-6))
+    if trials.is_done(point, margin=False) or not may_raise:
+        return point
+    raised = raise_layers(trials, survey, point)
+    repaired = repairs.improve(raised, until_done=False)
+    return raised if repaired is raised else _with_fewer_raised(trials, raised, repaired)
+
+
+def _with_fewer_raised(trials: Trials, raised: Point, repaired: Point) -> Point:
+    """Repairs that the raised layers' noise had drowned out may stand in for the last steps of raising."""
+    late = [point.change for point in repaired.trail[len(raised.trail) :]]
+    best = raised if trials.is_done(raised) else repaired
+    while raised.change.kind == "precision" and raised.previous and trials.is_done(best):
+        raised = candidate = raised.previous
+        for change in late:
+            candidate = trials.attempt(candidate, change)
+        if not trials.is_done(candidate):
+            break
+        best = candidate
+    return best

@@ -1,0 +1,25 @@
+from collections.abc import Sequence
+
+from quantscope.api.arguments import ConfigLike, PathLike, output_folder
+from quantscope.core.config.root import load_config
+from quantscope.core.tuning_results import Sensitivity
+
+
+def sensitivity(
+    config_or_path: ConfigLike,
+    scheme: str | None = None,
+    *,
+    exhaustive: bool = False,
+    output: PathLike | None = None,
+    overrides: Sequence[str] = (),
+    progress: bool = False,
+) -> Sensitivity:
+    """Rank a scheme's layers by the error that each causes at the model's outputs when it alone is quantized.
+
+    It runs on the first `compare.samples` evaluation samples. Unless `exhaustive`, a layer stops early once it is
+    clearly harmless. The result is saved as `sensitivity.json` in `output`, else in the config's own folder.
+    """
+    config = load_config(config_or_path, overrides)
+    from quantscope.pipeline.sensitivity import run_sensitivity
+
+    return run_sensitivity(config, scheme, exhaustive, output_folder(config, output), progress)

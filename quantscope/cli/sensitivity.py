@@ -1,0 +1,65 @@
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from quantscope.api.arguments import output_folder
+from quantscope.api.sensitivity import sensitivity
+from quantscope.cli.options import ConfigPath, Output, Overrides, SchemeName
+from quantscope.core.config.root import load_config
+from quantscope.core.plain import printable
+from quantscope.core.tuning_results import SENSITIVITY_FILE, Sensitivity
+
+_SHOWN_LAYERS = 12
+
+
+def sensitivity_command(
+    path: ConfigPath,
+    scheme: SchemeName = None,
+    exhaustive: Annotated[bool, typer.Option("--exhaustive", help="Run every layer on every sample.")] = False,
+    output: Output = None,
+    overrides: Overrides = None,
+) -> None:
+    """Rank layers by the output error that each causes alone."""
+    config = load_config(path, overrides or ())
+    _print(
+        sensitivity(config, scheme, exhaustive=exhaustive, output=output, progress=True), output_folder(config, output)
+    )
+
+
+def _print(result: Sensitivity, output: Path | None) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table("layer", "op", box=box.SIMPLE_HEAD, show_edge=False)
+    table.columns[0].overflow = "fold"
+    for heading in ("alone, dB", "share", "samples", "blame"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    harmful = [layer for layer in result.layers if layer.status != "exact"]
+    for layer in harmful[:_SHOWN_LAYERS]:
+        names = (Text(printable(layer.name)), Text(printable(layer.op)))
+        table.add_row(*names, _decibels(layer.sqnr_db), f"{layer.noise_share:.1%}", str(layer.samples), layer.blame)
+    if rest := harmful[_SHOWN_LAYERS:]:
+        table.add_row(f"{len(rest)} more", "", "", f"{sum(layer.noise_share for layer in rest):.1%}")
+    Console(highlight=False).print(table)
+    typer.echo(
+        f"Output SQNR on {result.samples} samples, in dB: {_decibels(result.sqnr_db)} with every layer quantized, "
+        f"{_decibels(result.summed_sqnr_db)} from adding up the layers."
+    )
+    for warning in result.warnings:
+        typer.echo(printable(f"Warning: {warning}"))
+    if output:
+        typer.echo(printable(f"Results: {output / SENSITIVITY_FILE}"))
+        print_report_hint(output)
+
+
+def print_report_hint(output: Path) -> None:
+    if (output / "report.json").exists():
+        typer.echo(printable(f"To add this to report.html: quantscope report {shlex.quote(str(output))}"))
+
+
+def _decibels(value: float | None) -> str:
+    return "broken" if value is None else f"{value:.1f}"

@@ -1,0 +1,53 @@
+import shlex
+from pathlib import Path
+
+import typer
+
+from quantscope.api.arguments import output_folder
+from quantscope.api.tune import tune
+from quantscope.cli.options import ConfigPath, Output, Overrides, SchemeName
+from quantscope.cli.sensitivity import print_report_hint
+from quantscope.core.config.root import load_config
+from quantscope.core.plain import printable
+from quantscope.core.tuning_results import TUNED_CONFIG_FILE, Tuning
+
+
+def tune_command(
+    path: ConfigPath, scheme: SchemeName = None, output: Output = None, overrides: Overrides = None
+) -> None:
+    """Find the cheapest per-layer settings that reach the config's goal. Exits 1 if none do."""
+    config = load_config(path, overrides or ())
+    result = tune(config, scheme, output=output, progress=True)
+    _print(result, output_folder(config, output))
+    if not result.met:
+        raise typer.Exit(1)
+
+
+def _print(result: Tuning, output: Path | None) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    from quantscope.pipeline.tune import verdict_line
+
+    columns = {"sqnr_db": ("SQNR, dB", ".1f")}
+    if result.goal.min_channel_sqnr_db is not None:
+        columns["worst_channel_sqnr_db"] = ("worst channel", ".1f")
+    if result.goal.min_agreement is not None:
+        columns["agreement"] = ("agreement", ".3f")
+    columns["cost"] = ("cost", ".3f")
+    table = Table("step of the search", box=box.SIMPLE_HEAD, show_edge=False)
+    for heading, _ in columns.values():
+        table.add_column(heading, justify="right")
+    for step in result.curve:
+        figures = ((getattr(step.figures, key), form) for key, (_, form) in columns.items())
+        cells = ("-" if value is None else format(value, form) for value, form in figures)
+        table.add_row(Text(printable(step.description)), *cells)
+    Console(highlight=False).print(table)
+    for line in (result.method, *(f"Warning: {warning}" for warning in result.warnings), verdict_line(result)):
+        typer.echo(printable(line))
+    if output:
+        path = shlex.quote(str(output / TUNED_CONFIG_FILE))
+        typer.echo(printable(f"To measure it on the evaluation set: quantscope eval {path}"))
+        print_report_hint(output)
