@@ -77,7 +77,7 @@ class ImageSteps:
                 f"{place}: the image comes out as {final[0]} x {final[1]} (height x width), but {_takes(self._spec)}. "
                 f"In preprocess, set {'crop' if settings.crop else 'resize or crop'} to {wanted}."
             )
-        top, left = ((frame[axis] - resized[axis]) // 2 - round((frame[axis] - final[axis]) / 2) for axis in (0, 1))
+        top, left = ((frame[axis] - resized[axis]) // 2 - (frame[axis] - final[axis]) // 2 for axis in (0, 1))
         return Geometry(resized, (top, left), final)
 
     def apply(self, image: Image, place: str) -> tuple[Array, dict[str, Any]]:

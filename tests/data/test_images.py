@@ -67,6 +67,12 @@ def test_one_channel_means_gray(spec, load, save_image, shape):
     np.testing.assert_allclose(fed, (RGB @ [0.299, 0.587, 0.114]).reshape(shape), atol=0.51)
 
 
+def test_an_odd_margin_is_smaller_at_the_top_and_left(spec, load, save_image):
+    save_image("a.png", RGB)
+    fed = load(spec(1, 1, 3, 3), images=".", preprocess={"crop": [1, 3], "layout": "NHWC"})[0].inputs["x"]
+    np.testing.assert_array_equal(fed[0], RGB[1:2, 1:4])
+
+
 def test_resize_sets_the_shorter_side(spec, load, save_image):
     save_image("a.png", RGB)
     fed = load(spec(1, "H", "W", 3, dtype="uint8"), images=".", preprocess={"resize": 7})[0].inputs["x"]
