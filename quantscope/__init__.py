@@ -8,6 +8,8 @@ from quantscope.api.diff import diff
 from quantscope.api.evaluate import evaluate
 from quantscope.api.init import init, init_example
 from quantscope.api.report import render
+from quantscope.api.sensitivity import sensitivity
+from quantscope.api.tune import tune
 from quantscope.api.verify import verify
 from quantscope.core.comparison_results import Difference
 from quantscope.core.config.root import Config, load_config
@@ -15,6 +17,7 @@ from quantscope.core.errors import EngineError, InputError, QuantscopeError
 from quantscope.core.metric_result import MetricResult
 from quantscope.core.results import Finding, Report, Row, Run
 from quantscope.core.sample import Sample
+from quantscope.core.tuning_results import Sensitivity, Tuning
 from quantscope.core.verification import Verification
 
 __all__ = [
@@ -29,6 +32,8 @@ __all__ = [
     "Row",
     "Run",
     "Sample",
+    "Sensitivity",
+    "Tuning",
     "Verification",
     "compare",
     "diff",
@@ -37,5 +42,7 @@ __all__ = [
     "init_example",
     "load_config",
     "render",
+    "sensitivity",
+    "tune",
     "verify",
 ]

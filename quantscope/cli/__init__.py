@@ -12,6 +12,8 @@ from quantscope.cli.diff import diff_command
 from quantscope.cli.evaluate import eval_command
 from quantscope.cli.init import init_command
 from quantscope.cli.report import report_command
+from quantscope.cli.sensitivity import sensitivity_command
+from quantscope.cli.tune import tune_command
 from quantscope.cli.verify import verify_command
 from quantscope.core.errors import EngineError, QuantscopeError
 from quantscope.core.plain import printable
@@ -23,6 +25,8 @@ app.command("report")(report_command)
 app.command("diff")(diff_command)
 app.command("verify")(verify_command)
 app.command("compare")(compare_command)
+app.command("sensitivity")(sensitivity_command)
+app.command("tune")(tune_command)
 
 
 def _show_version(asked: bool) -> None:
