@@ -1,0 +1,195 @@
+"""Checks that a file of encodings is for this model, fills in what it leaves open, and says what was done."""
+
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from quantscope.core.config.scheme import Calibration, WeightCalibration
+from quantscope.core.encoding import FP32, Encoding
+from quantscope.core.errors import InputError
+from quantscope.core.precision import Precision
+from quantscope.core.target import Target
+from quantscope.core.trace import Tensor
+from quantscope.formats.encodings import is_onnx, read_encodings
+from quantscope.formats.files import listing
+from quantscope.model import operators
+from quantscope.model.layers import Layer
+from quantscope.model.load import Model
+from quantscope.model.network import Network
+from quantscope.model.passes.qdq import Recorded
+from quantscope.quant.imported.by_name import place_by_name
+from quantscope.quant.imported.by_structure import place_by_structure
+from quantscope.quant.imported.placed import Placed
+from quantscope.quant.memo import Memo
+from quantscope.quant.parameters import integer_constants, quantize_bias
+from quantscope.quant.plan import LayerPlan
+from quantscope.quant.planner import make_plan, number_type
+from quantscope.quant.settings import LayerSettings
+
+# Exporters number tensors, so unrelated models share some names.
+_MIN_MATCHED_SHARE = 0.75
+_AS_RECORDED = LayerSettings(None, False, Calibration(), WeightCalibration(), None, frozenset())
+
+
+def import_encodings(path: Path, model: Model, network: Network, target: Target) -> tuple[Recorded, list[str]]:
+    """The encodings of a QDQ, AIMET, TensorRT or TIDL file, and notes on them for the report."""
+    path = Path(path)
+    if model.recorded and path.is_file() and path.samefile(model.path):
+        return model.recorded, []
+    if is_onnx(path):
+        placed = place_by_structure(path, model, network, target)
+    else:
+        placed = place_by_name(read_encodings(path), path, model, network)
+    _require_same_model(placed, path, model, network)
+    _require_widths(placed, path, target)
+
+    filled = [] if placed.is_complete else _fill_constants(placed, network, target)
+    layers = _planned(placed, network, target)
+    recorded = Recorded(placed.activations, placed.constants | _biases(placed, layers, network, target))
+    return recorded, [*_notes(placed, path, filled, layers, network, target), *placed.notes]
+
+
+def _planned(placed: Placed, network: Network, target: Target) -> tuple[LayerPlan, ...]:
+    settings = {layer.name: _AS_RECORDED for layer in network.layers}
+    return make_plan(network, target, settings, {}, Recorded(placed.activations, placed.constants)).layers
+
+
+def _require_same_model(placed: Placed, path: Path, model: Model, network: Network) -> None:
+    weighted = [layer for layer in network.layers if layer.op in operators.WEIGHTED]
+    covered = [layer for layer in weighted if layer.tensor in placed.activations]
+    rounded = [name for name, encoding in placed.activations.items() if encoding != FP32]
+    rounded += [name for name, tensor in placed.constants.items() if tensor.encoding != FP32]
+    if len(placed.unmatched) > (1 - _MIN_MATCHED_SHARE) * placed.listed:
+        reason = (
+            f"{len(placed.unmatched)} of its {placed.listed} tensors are not there, such as {_names(placed.unmatched)}"
+        )
+    elif 2 * len(placed.misfits) > placed.checked:
+        reason = f"it does not fit {len(placed.misfits)} of {placed.checked} layers' weights: {_names(placed.misfits)}"
+    elif not rounded:
+        reason = "it quantizes none of its layers"
+    elif not placed.checked and 2 * len(covered) < len(weighted):
+        reason = f"it covers only {len(covered)} of the {len(weighted)} layers that multiply"
+    else:
+        return
+    advice = (
+        "If the weights were equalized or retrained, make the QDQ file the `model`, with `encodings: model` and "
+        "`baseline:` set to the fp32 model."
+        if placed.is_complete
+        else "Use the very ONNX file that the encodings were made from: each export renames tensors."
+    )
+    raise InputError(f"The {placed.title} {path} is not for {model.path.name}: {reason}. {advice}")
+
+
+def _require_widths(placed: Placed, path: Path, target: Target) -> None:
+    for held in sorted({number_type(encoding) for encoding in placed.activations.values()} - {"fp32"}):
+        if not {"int16": {"w8a16"}, "fp16": {"amp"}}.get(held, set()) & set(target.precisions):
+            target.require(Precision.named(held), str(path))
+
+
+def _fill_constants(placed: Placed, network: Network, target: Target) -> list[Layer]:
+    """Integer layers need integer constants. Returns the layers whose weights the file did not cover."""
+    given = [placed.constants.get(layer.weight or "") for layer in network.layers]
+    widths = Counter(number_type(one.encoding) for one in given if one and one.encoding and one.encoding.is_integer)
+    filled = []
+    for planned in _planned(placed, network, target):
+        layer, inputs = planned.layer, planned.inputs
+        deciding = inputs if layer.op in operators.WEIGHTED else planned.outputs
+        integers = [encoding for encoding in deciding.values() if encoding.is_integer]
+        if not layer.nodes or not integers or layer.weight in placed.constants:
+            continue
+        held = number_type(integers[0])
+        precision = Precision(widths.most_common(1)[0][0] if widths else held, held)
+        settings = replace(_AS_RECORDED, precision=precision, per_channel=_allows_per_channel(layer, network, target))
+        constants, _ = integer_constants(layer, settings, inputs, network, target, Memo())
+        placed.constants |= {
+            name: tensor for name, tensor in constants.items() if name != layer.bias and name not in placed.constants
+        }
+        filled += [layer] * bool(layer.weight)
+    return filled
+
+
+def _allows_per_channel(layer: Layer, network: Network, target: Target) -> bool:
+    if target.weights.per_channel != "depthwise":
+        return bool(target.weights.per_channel)
+    is_grouped = layer.op == "Conv" and layer.nodes[0].attribute("group", 1) > 1
+    return bool(is_grouped and layer.weight and network.shapes[layer.weight][1] == 1)
+
+
+def _biases(placed: Placed, layers: tuple[LayerPlan, ...], network: Network, target: Target) -> dict[str, Tensor]:
+    """The file's own bias values, on the accumulator's grid. A shared bias has one grid a use, so it is left out."""
+    uses = Counter(planned.layer.bias for planned in layers)
+    biases = {}
+    for planned in layers:
+        name = planned.layer.bias
+        if name is None or name not in placed.biases or uses[name] > 1:
+            continue
+        values = placed.biases[name]
+        held = quantize_bias(planned.layer, planned.inputs, planned.constants, network, target).get(name)
+        if held and held.encoding:
+            biases[name] = Tensor(held.encoding.quantize(np.broadcast_to(values, held.codes.shape)), held.encoding)
+        else:
+            biases[name] = Tensor(values, Encoding.of(values.dtype))
+    return biases
+
+
+def _names(names: list[str]) -> str:
+    return listing([repr(name) for name in names])
+
+
+def _notes(
+    placed: Placed, path: Path, filled: list[Layer], layers: tuple[LayerPlan, ...], network: Network, target: Target
+) -> list[str]:
+    in_float = [planned.layer for planned in layers if planned.outputs[planned.layer.tensor] == FP32]
+    macs = sum(map(network.macs, in_float)) / (sum(map(network.macs, network.layers)) or 1)
+    float_weights = [
+        planned.layer.name
+        for planned in layers
+        if planned.layer.weight and planned.precision.weights == "fp32" and planned.layer not in in_float
+    ]
+    per_channel = [
+        planned.layer.name
+        for planned in layers
+        if planned.weight and planned.weight.encoding and planned.weight.encoding.axis is not None
+        if not _allows_per_channel(planned.layer, network, target)
+    ]
+    granularity = {True: "per channel", False: "per tensor", "depthwise": "per channel if depthwise, else per tensor"}
+    remedy = " To have them all, make the QDQ file the `model` and set `baseline:`." if placed.is_complete else ""
+    statements = [
+        (placed.unmatched, "tensor(s) of the file match nothing in the model", ""),
+        (
+            [layer.name for layer in in_float],
+            f"layer(s), with {macs:.0%} of the MACs, have no encoding, so their output stays in float",
+            "",
+        ),
+        (float_weights, "layer(s) keep their weights in float", ""),
+        (
+            [layer.name for layer in filled],
+            "layer(s) have no encoding for their weights",
+            f" They were quantized by min-max, symmetric and {granularity[target.weights.per_channel]}; "
+            "the vendor's tool may choose otherwise.",
+        ),
+        (
+            placed.inner,
+            f"tensor(s) of the file lie inside layers that target {target.name} computes in one step",
+            f" They are not rounded here, so a runtime that does round them has more error than shown.{remedy}",
+        ),
+        (
+            placed.unfolded,
+            "layer(s) have weight encodings from before BatchNorm folding",
+            " Its gain went into their scales.",
+        ),
+        (
+            placed.misfits,
+            "layer(s) have weight encodings that do not fit the model's weights",
+            " They were used as given.",
+        ),
+        (
+            per_channel,
+            f"layer(s) have per-channel weight scales, which target {target.name} lacks there",
+            " They were used as given.",
+        ),
+    ]
+    notes = [f"The encodings are from the {placed.title} {path.name}."]
+    return notes + [f"{len(names)} {what}: {_names(names)}.{sequel}" for names, what, sequel in statements if names]

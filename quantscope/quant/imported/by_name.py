@@ -1,0 +1,122 @@
+"""Places the encodings of a text file, which has nothing but names to go by."""
+
+from pathlib import Path
+
+import numpy as np
+
+from quantscope.core.encoding import Encoding
+from quantscope.core.errors import InputError
+from quantscope.formats.quantizers import Quantizer, Quantizers
+from quantscope.model import operators
+from quantscope.model.layers import Layer
+from quantscope.model.load import Model
+from quantscope.model.network import Network
+from quantscope.quant.imported.placed import Placed
+from quantscope.quant.imported.weights import (
+    SAME_WEIGHTS_DB,
+    Originals,
+    encode,
+    name_in_file,
+    range_misfit,
+    sqnr_db,
+    with_folded_gain,
+)
+
+# A power-of-two scale wastes up to one bit, and a clipped range gains about as much.
+_MAX_MISFIT_BITS = 2
+
+
+def place_by_name(file: Quantizers, path: Path, model: Model, network: Network) -> Placed:
+    placed = Placed(file.title, listed=len(file.tensors), notes=list(file.notes))
+    originals, used = Originals(model), set[str]()
+    for layer in network.layers:
+        used |= _place_outputs(layer, file, path, network, placed)
+        # TensorRT's scales for constants are not those that its kernels use.
+        if not file.covers_inner_tensors:
+            used |= _place_constants(layer, file, path, network, originals, placed)
+    for name, quantizer in file.tensors.items():
+        if name in used:
+            continue
+        if name not in model.original_tensors:
+            placed.unmatched.append(name)
+        elif not file.covers_inner_tensors and (quantizer.kind, quantizer.bits) != ("f", 32):
+            is_rounded = quantizer.bits <= 16 and network.dtypes.get(name, np.dtype(np.float32)).kind == "f"
+            placed.inner += [name] * is_rounded
+    return placed
+
+
+def _place_outputs(layer: Layer, file: Quantizers, path: Path, network: Network, placed: Placed) -> set[str]:
+    used = set()
+    for tensor in layer.outputs:
+        names = (tensor, *network.aliases.get(tensor, ()), *_before_activation(layer))
+        if name := next((name for name in names if name in file.tensors), None):
+            placed.activations[tensor] = _activation(file.tensors[name], f"{path}, {name!r},")
+            used.add(name)
+    return used
+
+
+def _before_activation(layer: Layer) -> list[str]:
+    """Inner tensors that only a Relu or Clip follows, the last first. Values on their grid stay on it."""
+    names = []
+    for node in reversed(layer.nodes[1:]):
+        if node.kind not in ("Relu", "Clip"):
+            break
+        names.append(node.inputs[0])
+    return names
+
+
+def _activation(quantizer: Quantizer, origin: str) -> Encoding:
+    if quantizer.kind == "f":
+        return Encoding.of(f"float{quantizer.bits}")
+    if quantizer.bits not in (8, 16) or quantizer.scale.size > 1:
+        raise InputError(
+            f"{origin} is an activation with {quantizer.bits} bits and {quantizer.scale.size} scale(s). "
+            "Only 8 and 16 bits with one scale a tensor are supported."
+        )
+    return Encoding.of(f"{quantizer.kind}{quantizer.bits // 8}", quantizer.scale, quantizer.zero_point)
+
+
+def _place_constants(
+    layer: Layer, file: Quantizers, path: Path, network: Network, originals: Originals, placed: Placed
+) -> set[str]:
+    values, used = network.graph.constants, set()
+    for constant in dict.fromkeys(name for node in layer.nodes for name in node.inputs if name in values):
+        name = name_in_file(constant)
+        quantizer, origin = file.tensors.get(name), f"{path}, {name!r},"
+        is_weight = constant == layer.weight and layer.op in operators.WEIGHTED
+        if is_weight and quantizer is None:
+            quantizer = file.layer_weights.get(layer.tensor)
+        if quantizer is None or values[constant].dtype.kind != "f":
+            continue
+        used.add(name)
+        if constant == layer.bias:
+            placed.biases[constant] = encode(values[constant], quantizer, None, origin).as_operand()
+        elif quantizer.kind != "f" and quantizer.bits > 16:
+            raise InputError(f"{origin} has {quantizer.bits} bits. Only a bias may have more than 16.")
+        elif is_weight:
+            _place_weight(layer, quantizer, origin, network, originals, placed)
+        else:
+            placed.constants[constant] = encode(values[constant], quantizer, None, origin)
+    return used
+
+
+def _place_weight(
+    layer: Layer, quantizer: Quantizer, origin: str, network: Network, originals: Originals, placed: Placed
+) -> None:
+    """The file does not say whether it is from before or after BatchNorm was folded, but its ranges show it."""
+    assert layer.weight
+    folded = values = network.graph.constants[layer.weight]
+    tensor = held = encode(folded, quantizer, layer.weight_axis, origin)
+    original = originals.before_folding(layer.weight)
+    if original is not None:
+        early = encode(original, quantizer, layer.weight_axis, origin)
+        if range_misfit(original, quantizer, early) < range_misfit(folded, quantizer, tensor):
+            values, tensor, held = original, early, with_folded_gain(early, original, folded, layer)
+            placed.unfolded.append(layer.name)
+    placed.constants[layer.weight] = held
+    if quantizer.kind == "f":
+        return
+    placed.checked += 1
+    is_clipped = quantizer.bits >= 4 and sqnr_db(values, tensor.as_operand()) < SAME_WEIGHTS_DB
+    if is_clipped or range_misfit(values, quantizer, tensor) > _MAX_MISFIT_BITS:
+        placed.misfits.append(layer.name)

@@ -1,0 +1,210 @@
+"""Places the encodings of a QDQ model. Quantizers rename tensors, so layers pair up by what they read."""
+
+import math
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from quantscope.core.errors import EngineError, InputError
+from quantscope.core.target import Target
+from quantscope.core.trace import Tensor
+from quantscope.model import operators
+from quantscope.model.layers import Layer
+from quantscope.model.load import Model, load_model
+from quantscope.model.network import Network, build_network
+from quantscope.model.passes.qdq import QUANTIZE, Recorded
+from quantscope.quant.imported.placed import Placed
+from quantscope.quant.imported.weights import SAME_WEIGHTS_DB, Originals, sqnr_db, with_folded_gain
+
+_REARRANGES = operators.RESHAPES | {"Transpose", "Identity"}
+# Layers that one of the two graphs may have without the other.
+_OPTIONAL = _REARRANGES | {"Relu", "Clip"}
+_AFFINE = ("Add", "Mul", "BatchNormalization")
+
+
+def place_by_structure(path: Path, model: Model, network: Network, target: Target) -> Placed:
+    quantized = load_model(path)
+    if quantized.recorded is None:
+        raise InputError(f"{path} has no QuantizeLinear nodes, so it holds no encodings. Give the QDQ model.")
+    names = [[spec.name for spec in one.graph.inputs] for one in (quantized, model)]
+    other = InputError(f"{path} does not take the inputs of {model.path.name}. Give a QDQ form of that model.")
+    if len(names[0]) != len(names[1]):
+        raise other
+    inputs = dict(zip(names[0], names[0] if set(names[0]) == set(names[1]) else names[1], strict=True))
+    feed = {spec.name: np.ones(network.shapes[inputs[spec.name]], spec.dtype) for spec in quantized.graph.inputs}
+    try:
+        theirs = build_network(quantized, target, feed)
+    except EngineError as error:
+        raise other from error
+    pairing = _Pairing(theirs, quantized.recorded, network, Originals(model), inputs)
+    for layer in theirs.layers:
+        pairing.add(layer)
+    return pairing.placed
+
+
+def _kind(op: str) -> str:
+    return "MatMul" if op == "Gemm" else op
+
+
+class _Pairing:
+    """Walks the file's layers in order. `twins` maps its tensors to the model's."""
+
+    def __init__(
+        self, theirs: Network, recorded: Recorded, ours: Network, originals: Originals, inputs: dict[str, str]
+    ) -> None:
+        self.theirs, self.recorded, self.ours, self.originals = theirs, recorded, ours, originals
+        self.twins = dict(inputs)
+        self.placed = Placed("QDQ model", is_complete=True)
+        self.owners = {name: layer for layer in ours.layers for name in (*ours.inner_tensors(layer), *layer.outputs)}
+        self.readers: dict[frozenset[str], list[Layer]] = defaultdict(list)
+        for layer in ours.layers:
+            self.readers[frozenset(map(self._root, layer.inputs))].append(layer)
+        self.taken: set[Layer] = set()
+
+    def _root(self, tensor: str) -> str:
+        layer = self.ours.layer_of.get(tensor)
+        while layer and layer.op in _OPTIONAL and len(layer.inputs) == 1:
+            tensor = layer.inputs[0]
+            layer = self.ours.layer_of.get(tensor)
+        return tensor
+
+    def add(self, layer: Layer) -> None:
+        only_quantizes = set(layer.node_ops) == {QUANTIZE}
+        twin = None if only_quantizes or not layer.nodes else self._pair(layer)
+        if twin:
+            self._place_constants(layer, twin)
+        elif layer.op in _OPTIONAL | {QUANTIZE} and len(layer.inputs) == 1 and layer.inputs[0] in self.twins:
+            self.twins[layer.tensor] = self.twins[layer.inputs[0]]
+        elif layer.weight in self.recorded.constants:
+            self.placed.listed += 1
+            self.placed.unmatched.append(str(layer.weight))
+        for tensor in layer.outputs:
+            if tensor in self.recorded.activations:
+                self._place_activation(tensor)
+
+    def _pair(self, layer: Layer) -> Layer | None:
+        sources = [self.twins.get(name) for name in layer.inputs]
+        roots = frozenset(self._root(name) for name in sources if name)
+        named = {tensor: self._same_name(tensor, layer, roots) for tensor in layer.outputs}
+        if all(named.values()):
+            self.twins |= {tensor: str(name) for tensor, name in named.items()}
+            self.taken.add(twin := self.owners[self.twins[layer.tensor]])
+            return twin
+        if not all(sources):
+            return None
+        candidates = [
+            other
+            for other in self.readers.get(roots, [])
+            if other not in self.taken and _kind(other.op) == _kind(layer.op) and self._same_sizes(layer, other)
+        ]
+        if candidates:
+            twin = max(candidates, key=lambda other: self._weight_likeness(layer, other))
+        elif not (continued := self._continued(layer, sources)):
+            return None
+        else:
+            twin = continued
+        self.twins |= dict(zip(layer.outputs, twin.outputs, strict=True))
+        self.taken.add(twin)
+        return twin
+
+    def _same_name(self, tensor: str, layer: Layer, roots: frozenset[str]) -> str | None:
+        """The model's tensor of the same name, if it is computed alike: exporters reuse numbered names."""
+        for name in (tensor, *self.recorded.aliases.get(tensor, ())):
+            other = self.owners.get(name)
+            if other is None or self.ours.shapes[name] != self.theirs.shapes[tensor]:
+                continue
+            reads = {*map(self._root, other.inputs), *self.ours.inner_tensors(other), *other.outputs}
+            if roots <= reads and _kind(layer.op) in map(_kind, (other.op, *other.node_ops)):
+                return name
+        return None
+
+    def _same_sizes(self, layer: Layer, other: Layer) -> bool:
+        sizes = [math.prod(self.theirs.shapes[name]) for name in layer.outputs]
+        return sizes == [math.prod(self.ours.shapes[name]) for name in other.outputs]
+
+    def _continued(self, layer: Layer, sources: list[str | None]) -> Layer | None:
+        """The model's layer of which this is a later part, such as a Relu that the file quantizes on both sides."""
+        other = self.owners.get(sources[0] or "") if len(sources) == 1 else None
+        return other if other and layer.op in other.node_ops[1:] and self._same_sizes(layer, other) else None
+
+    def _place_activation(self, tensor: str) -> None:
+        placed, encoding, twin = self.placed, self.recorded.activations[tensor], self.twins.get(tensor)
+        placed.listed += 1
+        name = next(iter(self.recorded.aliases.get(tensor, ())), tensor)
+        if twin is None:
+            placed.unmatched.append(name)
+        elif twin not in self.ours.layer_of:
+            placed.inner.append(twin)
+            owner = self.owners[twin]
+            if all(node.kind in ("Relu", "Clip") for node in owner.nodes[1:]):
+                placed.activations[owner.tensor] = encoding
+        else:
+            if placed.activations.get(twin, encoding) != encoding and not self._has_inner(twin):
+                placed.inner.append(name)
+            placed.activations[twin] = encoding
+
+    def _has_inner(self, tensor: str) -> bool:
+        return any(name in self.placed.inner for name in self.ours.inner_tensors(self.owners[tensor]))
+
+    def _weight(self, layer: Layer, other: Layer) -> Tensor | None:
+        """The file's weights, laid out as the model's."""
+        if not layer.weight or not other.weight:
+            return None
+        tensor = self.recorded.constants.get(layer.weight) or Tensor.plain(self.theirs.graph.constants[layer.weight])
+        if tensor.encoding and tensor.codes.ndim == 2 and layer.weight_axis != other.weight_axis:
+            axis = None if tensor.encoding.axis is None else 1 - tensor.encoding.axis
+            tensor = Tensor(np.ascontiguousarray(tensor.codes.T), replace(tensor.encoding, axis=axis))
+        return tensor if tensor.codes.shape == self.ours.shapes[other.weight] else None
+
+    def _weight_likeness(self, layer: Layer, other: Layer) -> float:
+        if (tensor := self._weight(layer, other)) is None:
+            return -math.inf
+        forms = (self.ours.graph.constants[str(other.weight)], self.originals.before_folding(str(other.weight)))
+        return max(sqnr_db(form, tensor.as_operand()) for form in forms if form is not None)
+
+    def _place_constants(self, layer: Layer, other: Layer) -> None:
+        if layer.weight and other.weight:
+            self._place_weight(layer, other)
+        elif layer.op in _AFFINE and other.op in operators.WEIGHTED:
+            # The file's bias lacks what the model has folded into its own.
+            self.placed.biases.pop(other.bias or "", None)
+        values = self.ours.graph.constants
+        ours = [name for node in other.nodes for name in node.inputs if name in values and name != other.weight]
+        for name in (name for node in layer.nodes for name in node.inputs if name not in (layer.weight, layer.bias)):
+            if tensor := self.recorded.constants.get(name):
+                alike = [
+                    one for one in ours if values[one].shape == tensor.codes.shape and values[one].dtype.kind == "f"
+                ]
+                scores = {one: sqnr_db(values[one], tensor.as_operand()) for one in alike}
+                best = max(scores, key=lambda one: scores[one], default=None)
+                if best is None or scores[best] < SAME_WEIGHTS_DB:
+                    self.placed.inner.append(name)
+                elif best == other.bias:
+                    self.placed.biases[best] = tensor.as_operand()
+                else:
+                    self.placed.constants[best] = tensor
+
+    def _place_weight(self, layer: Layer, other: Layer) -> None:
+        assert other.weight
+        placed, tensor = self.placed, self._weight(layer, other)
+        placed.checked += 1
+        if tensor is None:
+            raise InputError(
+                f"The weights of {other.name!r} have the shape {list(self.ours.shapes[other.weight])}, but "
+                f"{list(self.theirs.shapes[str(layer.weight)])} in the QDQ file. Give a QDQ form of this model."
+            )
+        folded, original = self.ours.graph.constants[other.weight], self.originals.before_folding(other.weight)
+        likeness = sqnr_db(folded, tensor.as_operand())
+        if original is not None and (early := sqnr_db(original, tensor.as_operand())) > likeness:
+            likeness, tensor = early, with_folded_gain(tensor, original, folded, other)
+            placed.unfolded.append(other.name)
+        elif layer.bias and other.bias:
+            bias, shape = self.theirs.graph.constants[layer.bias], self.ours.shapes[other.bias]
+            if bias.size == math.prod(shape):
+                placed.biases[other.bias] = bias.reshape(shape)
+        if likeness < SAME_WEIGHTS_DB:
+            placed.misfits.append(other.name)
+        if layer.weight in self.recorded.constants or not np.array_equal(tensor.codes, folded):
+            placed.constants[other.weight] = tensor
