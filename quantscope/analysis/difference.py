@@ -31,7 +31,7 @@ def run_changes(name: str, old: Run, new: Run, paired: Mapping[str, Interval], l
         # A result without rules is below a pass, and above any other verdict.
         before, after = (WORST_FIRST.index(run.verdict) if run.verdict else 1.5 for run in (old, new))
         is_worse = after < before and old.verdict is not None
-        texts = {"old": old.verdict or "no rules", "new": new.verdict or "no rules"}
+        texts: dict[str, str] = {"old": old.verdict or "no rules", "new": new.verdict or "no rules"}
         yield change(kind="verdict", subject="sign-off", **texts, regression=is_worse)
     for metric, result in old.metrics.items():
         yield from _metric_change(name, metric, result, new.metrics.get(metric), paired.get(metric), limits)

@@ -30,7 +30,8 @@ def diff_results(
             raise InputError(f"{option} is {limit}. Give a number of 0 or more.")
     old, new = load_result(result_folder(first)), load_result(result_folder(second))
     matched = _match_runs(old.report, new.report, pairs)
-    context, changes = [*_changed_inputs(old.report, new.report), *_changed_settings(old.report, new.report)], []
+    context = [*_changed_inputs(old.report, new.report), *_changed_settings(old.report, new.report)]
+    changes: list[Change] = []
     for before, after in matched.items():
         name = before if before == after else f"{before} > {after}"
         is_paired = _samples(old, before) == _samples(new, after)

@@ -82,7 +82,7 @@ def open_dossier(
     """Inputs are hashed now, so that a file that is replaced during a long run is not vouched for."""
     outline = _outline(subject.network)
     if config.signoff:
-        check_signoff(config.signoff, [*config.schemes, *getattr(config, "traces", ())], outline, scoreboard)
+        check_signoff(config.signoff, [*config.schemes, *config.traces], outline, scoreboard)
     datasets = {"eval": splits.eval, "calibration": splits.calibration} if splits else {}
     present = {key: dataset for key, dataset in datasets.items() if dataset is not None}
     inputs, checksums = hash_inputs(config, subject.model.files, present, output)

@@ -4,7 +4,6 @@ import csv
 import json
 import platform
 import time
-from collections.abc import Mapping
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
@@ -12,11 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from quantscope.core.arrays import Array
 from quantscope.core.results import Report, Row
 from quantscope.core.shards import thread_count
 from quantscope.report.checksums import CHECKSUMS_FILE, file_sha256
-from quantscope.report.result import DETAILS_FILE, REPORT_FILE, RUN_FILE, Result, RunFacts
+from quantscope.report.junit import junit_xml
+from quantscope.report.markdown import summary_markdown
+from quantscope.report.page.render import render_page
+from quantscope.report.result import DETAILS_FILE, PAGE_FILE, REPORT_FILE, RUN_FILE, Result, RunFacts
 
 _PACKAGES = ("quantscope", "numpy", "onnx", "onnxruntime", "apache-tvm")
 _FORMULA_STARTS = ("=", "+", "-", "@")
@@ -35,30 +36,21 @@ class RunLog:
         self._seconds[stage], self._last = round(now - self._last, 3), now
 
     def facts(self) -> RunFacts:
-        return RunFacts(**self.contents())
-
-    def contents(self) -> dict[str, Any]:
-        return {
-            "format": "quantscope-run",
-            "version": 1,
-            "started": self._started.isoformat(timespec="seconds"),
-            "seconds": self._seconds,
-            "host": {"name": platform.node(), "platform": platform.platform(), "threads": thread_count()},
-            "versions": {"python": platform.python_version(), **{name: version(name) for name in _PACKAGES}},
-        }
-
-
-def save_result(folder: Path, report: Report, details: Mapping[str, Array], log: RunLog) -> None:
-    write_json(folder / "report.json", report.model_dump(mode="json"))
-    _write_layers(folder / "layers.csv", report)
-    np.savez_compressed(folder / "details.npz", allow_pickle=False, **details)
-    write_json(folder / "run.json", log.contents())
+        return RunFacts(
+            started=self._started.isoformat(timespec="seconds"),
+            seconds=self._seconds,
+            host={"name": platform.node(), "platform": platform.platform(), "threads": thread_count()},
+            versions={"python": platform.python_version(), **{name: version(name) for name in _PACKAGES}},
+        )
 
 
 def write_result(folder: Path, result: Result) -> None:
     """Write a result's files into a staging folder, and last the checksums of all that it then holds."""
     write_json(folder / REPORT_FILE, result.report.model_dump(mode="json"))
     _write_layers(folder / "layers.csv", result.report)
+    write_text(folder / PAGE_FILE, render_page(result))
+    write_text(folder / "summary.md", summary_markdown(result.report))
+    write_text(folder / "junit.xml", junit_xml(result.report))
     if result.details:
         np.savez_compressed(folder / DETAILS_FILE, allow_pickle=False, **result.details)
     if result.facts:

@@ -1,7 +1,7 @@
-"""A summary that fits one screen: the runs side by side, then the worst layers."""
+"""A summary for the terminal: the runs side by side, the worst layers, the top findings, and last the verdict."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from rich import box
@@ -10,121 +10,150 @@ from rich.table import Table
 from rich.text import Text
 
 from quantscope.core.plain import printable
-from quantscope.core.results import Report, Row, Run
+from quantscope.core.results import Report
+from quantscope.core.signoff_results import RuleResult
+from quantscope.metrics.signoff.tensor_rules import BROKEN
+from quantscope.report import scope, wording
+from quantscope.report.result import PAGE_FILE
+from quantscope.report.side_by_side import Cell, decibels, number, side_by_side
 
-_WORST_LAYERS = 6
-_BROKEN = ("nonfinite", "shape_mismatch")
+_WORST_LAYERS = 5
+_ALIKE_DB = 3
+_BASELINE_WIDTH = 7
+_RUN_WIDTH = 19
+_LISTED_FINDINGS = 3
+_LONGEST_FIX = 300
+_COLOURS = {"pass": "green", "fail": "red", "inconclusive": "yellow", "error": "red", "warning": "yellow"}
 
 
 def print_summary(report: Report, output: Path | None, console: Console | None = None) -> None:
     console = console or Console(highlight=False)
-    console.print(_side_by_side(report))
+    for table in _side_by_side(report, console.width):
+        console.print(table)
     console.print(_worst_layers(report, console.width))
-    for message in _remarks(report):
-        console.print(_plain(message, "yellow"))
-    counts = report.samples
-    console.print(
-        f"Samples: {counts.calibration} calibrated, {counts.compared} compared by layer, {counts.evaluated} evaluated."
-    )
+    console.print()
+    for line in (*_findings(report), *_remarks(report)):
+        console.print(line, soft_wrap=True)
+    if report.verdict:
+        console.print()
+        console.print(_rules(report))
+        verdict = _plain(report.verdict.upper(), f"bold {_COLOURS[report.verdict]}")
+        console.print(Text.assemble("Sign-off: ", verdict, ". ", _plain(wording.headline(report))), soft_wrap=True)
     if output:
-        console.print(_plain(f"Results: {output}"), soft_wrap=True)
+        console.print(_plain(f"Report: {output / PAGE_FILE}"), soft_wrap=True)
 
 
 def _plain(text: str, style: str = "") -> Text:
     return Text(printable(text), style)
 
 
-def _number(value: float | None, form: str) -> str:
-    return "-" if value is None else format(value, form)
+def _cell(cell: Cell) -> Text:
+    figure = _plain(f"{cell.value} {cell.change}".strip(), "red" if cell.is_broken else "")
+    return Text.assemble(figure, "\n", _plain(cell.note, "dim")) if cell.note else figure
 
 
-def _worst(rows: list[Row], figure: Callable[[Row], float | None]) -> Row:
-    def rank(row: Row) -> tuple[bool, bool, float]:
-        return row.status not in _BROKEN, figure(row) is None, figure(row) or 0
-
-    return min(rows, key=rank)
-
-
-def _decibels(row: Row, value: float | None) -> str:
-    if row.status == "exact" or (value is None and row.status != "ok"):
-        return row.status
-    return _number(value, ".1f") + ("" if row.status == "ok" else f" {row.status}")
-
-
-def _side_by_side(report: Report) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False)
-    table.add_column()
-    for name in ("fp32" if report.baseline.is_fp32 else "baseline", *report.runs):
-        table.add_column(_plain(name), justify="right", overflow="fold")
-
-    def add(label: str, cell: Callable[[Run], str], baseline: str = "") -> None:
-        table.add_row(_plain(label), baseline, *(_plain(cell(run)) for run in report.runs.values()))
-
-    for metric in dict.fromkeys(name for run in report.runs.values() for name in run.metrics):
-        add(metric, partial(_metric, name=metric), _number(report.baseline.metrics.get(metric), ".4f"))
-    which = "worst output" if any(len(run.outputs) > 1 for run in report.runs.values()) else "output"
-    add(f"{which} SQNR, dB", _output_sqnr)
-    add(
-        "  worst channel",
-        lambda run: _number(_worst(run.outputs, lambda row: row.worst_channel_sqnr_db).worst_channel_sqnr_db, ".1f"),
-    )
-    add("  in band/ceiling", _within_tolerance)
-    add("cost", lambda run: _number(run.cost, ".2f"))
-    add("engine", lambda run: run.engine or "device")
-    return table
+def _side_by_side(report: Report, width: int) -> Iterator[Table]:
+    """Runs that do not fit beside each other go into further tables."""
+    lines, names = side_by_side(report), list(report.runs)
+    step = max(1, (width - max(len(line.label) for line in lines) - _BASELINE_WIDTH) // (_RUN_WIDTH + 1))
+    for start in range(0, len(names), step):
+        part = slice(start, start + step)
+        table = Table("", box=box.SIMPLE_HEAD, show_edge=False, padding=0, title=" " if start else None)
+        table.add_column(wording.baseline_name(report), justify="right")
+        for name in names[part]:
+            table.add_column(_plain(name), justify="right", overflow="fold", width=_RUN_WIDTH)
+        for line in lines:
+            table.add_row(_plain(line.label), line.baseline, *map(_cell, line.cells[part]))
+        table.add_row("engine", "", *(report.runs[name].engine or "device" for name in names[part]))
+        yield table
 
 
-def _metric(run: Run, name: str) -> str:
-    result = run.metrics.get(name)
-    if result is None or result.value is None:
-        return "-"
-    return f"{result.value:.4f}" + ("" if result.delta is None else f" {result.delta:+.4f}")
+def _worst_rows(report: Report) -> list[tuple[str, Row, int]]:
+    """Each with its run, and the number of layers like it: those of a repeated block that are about as bad.
 
-
-def _output_sqnr(run: Run) -> str:
-    row = _worst(run.outputs, lambda row: row.sqnr_db)
-    return _decibels(row, row.sqnr_db) if row.equal_pct is None else f"{row.equal_pct:.1f}% equal"
-
-
-def _within_tolerance(run: Run) -> str:
-    row = _worst(run.outputs, lambda row: row.within_tolerance_pct)
-    return f"{_number(row.within_tolerance_pct, '.1f')}/{_number(row.within_tolerance_ceiling_pct, '.1f')}%"
+    A run's first broken layer leads. The rest are ranked by the error that they add themselves, where that is known.
+    """
+    rows = [(name, row) for name, run in report.runs.items() for row in run.layers]
+    broken = {name: (name, row, 0) for name, row in reversed(rows) if row.status in BROKEN}
+    ranked = [
+        (row.sqnr_db if row.local_sqnr_db is None else row.local_sqnr_db, name, row)
+        for name, row in rows
+        if row.sqnr_db is not None and row.status not in BROKEN
+    ]
+    groups: list[list[tuple[float, str, Row]]] = []
+    latest: dict[tuple[str, str, str], list[tuple[float, str, Row]]] = {}
+    for figure, name, row in sorted(ranked, key=lambda item: item[0]):
+        key = (name, row.op, re.sub(r"\d+(?=[./])", "", row.name))
+        if key not in latest or figure > latest[key][0][0] + _ALIKE_DB:
+            latest[key] = []
+            groups.append(latest[key])
+        latest[key].append((figure, name, row))
+    return [*reversed(broken.values()), *((*group[0][1:], len(group) - 1) for group in groups)][:_WORST_LAYERS]
 
 
 def _worst_layers(report: Report, width: int) -> Table:
-    """Ranked by the error that a layer adds itself, where that was measured; a run's first broken layer leads."""
-    rows = [
-        (name, row)
-        for name, run in report.runs.items()
-        for row in run.layers
-        if row.sqnr_db is not None and row.status not in _BROKEN
+    header = ("op", "run", "local dB", "SQNR dB", "clipped %")
+    worst = _worst_rows(report)
+    cells = [
+        (printable(row.op), name, number(row.local_sqnr_db, ".1f"), decibels(row), number(row.clipped_pct, ".2f"))
+        for name, row, _ in worst
     ]
-    rows.sort(key=lambda item: item[1].sqnr_db or 0 if item[1].local_sqnr_db is None else item[1].local_sqnr_db)
-    broken = [
-        (name, row)
-        for name, run in report.runs.items()
-        for row in [row for row in run.layers if row.status in _BROKEN][:1]
-    ]
-    table = Table("worst layers", "op", "run", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=True, title=" ")
-    table.columns[0].overflow = "fold"
-    for heading in ("local dB", "SQNR dB", "clipped %"):
-        table.add_column(heading, justify="right")
-    shown = [*broken, *rows][:_WORST_LAYERS]
-    room = max(20, width - 40 - max((len(name) + len(row.op) for name, row in shown), default=0))
-    for name, row in shown:
-        short = row.name if len(row.name) <= room else f"...{row.name[3 - room :]}"
-        figures = (_number(row.local_sqnr_db, ".1f"), _decibels(row, row.sqnr_db), _number(row.clipped_pct, ".2f"))
-        table.add_row(_plain(short), _plain(row.op), _plain(name), *figures)
+    room = max(24, width - sum(2 + max(map(len, column)) for column in zip(header, *cells, strict=True)))
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1), pad_edge=False, title=" ")
+    for position, heading in enumerate(("worst layers", *header)):
+        table.add_column(heading, justify="right" if position > 2 else "left", overflow="fold")
+    for (_, row, alike), figures in zip(worst, cells, strict=True):
+        name = printable(row.name) + (f" +{alike} alike" if alike else "")
+        table.add_row(Text(name if len(name) <= room else f"...{name[3 - room :]}"), *map(Text, figures))
     return table
 
 
-def _remarks(report: Report) -> Iterator[str]:
-    yield from (f"Warning: {warning}" for warning in report.warnings)
-    runs = report.runs.values()
-    if nodes := next((run.float_nodes for run in runs if run.float_nodes), None):
-        operators = ", ".join(dict.fromkeys(node.op for node in nodes))
-        yield f"Warning: {len(nodes)} node(s) stay in float under every scheme ({operators}), which hides their error."
-    if layers := next((run.uncompared_layers for run in runs if run.uncompared_layers), None):
-        yield f"Warning: {len(layers)} layer(s) have no tensor of the same name in the baseline, and were not compared."
+def _findings(report: Report) -> Iterator[Text]:
+    findings = wording.ranked_findings(report)
+    for name, finding in findings[:_LISTED_FINDINGS]:
+        place = f" at {finding.layer}" if finding.layer else ""
+        label = _plain(f"{name}: {finding.kind} ({finding.severity}){place}.", _COLOURS[finding.severity])
+        yield Text.assemble(label, " ", _plain(finding.message))
+        if finding.fix:
+            fix = wording.as_yaml(finding.fix, one_line=True)
+            yield _plain(f"  Fix, in schemes.{name}: {fix if len(fix) <= _LONGEST_FIX else 'see the report'}")
+    if len(findings) > _LISTED_FINDINGS:
+        yield _plain(f"The report has {wording.counted(len(findings) - _LISTED_FINDINGS, 'more finding')}.")
+
+
+def _remarks(report: Report) -> Iterator[Text]:
+    warnings = [*report.warnings, *(statement.sentence for statement in scope.not_checked(report) if statement.warns)]
+    yield from (_plain(f"Warning: {warning}", "yellow") for warning in warnings)
     for name, run in report.runs.items():
-        yield from (f"{name}: {note}" for note in run.notes)
+        yield from (_plain(f"{name}: {note}") for note in run.notes)
+    if any(run.source == "scheme" for run in report.runs.values()):
+        counts = report.samples
+        yield _plain(
+            f"Samples: {counts.calibration} calibrated, {counts.compared} compared by layer, "
+            f"{counts.evaluated} evaluated."
+        )
+    if any(run.metrics for run in report.runs.values()):
+        yield _plain(f"Brackets hold {wording.confidence_text(report)} intervals; under a metric, that of its change.")
+    yield from (_plain(f"{name}: {answer}", "bold") for name, answer in wording.device_answers(report))
+
+
+def _rules(report: Report) -> Table:
+    """Deciding runs in full, and a line for each of the others."""
+    table = Table.grid(padding=(0, 2))
+    for _ in range(3):
+        table.add_column(overflow="fold")
+    for name, run in sorted(report.runs.items(), key=lambda item: item[1].gating):
+        lines = [(rule.verdict, f"{wording.rule_text(rule)}: {_outcome(rule)}") for rule in run.rules]
+        lines += [(objection.verdict, objection.message) for objection in run.objections]
+        if run.verdict and not run.gating:
+            lines = [(run.verdict, "for information only")]
+        for position, (verdict, text) in enumerate(lines):
+            table.add_row(_plain("" if position else name), _plain(verdict, _COLOURS[verdict]), _plain(text))
+    return table
+
+
+def _outcome(rule: RuleResult) -> str:
+    is_plain_pass = rule.verdict == "pass" and not (rule.coverage and rule.coverage.checked < rule.coverage.selected)
+    if is_plain_pass and rule.figure is not None:
+        return f"{wording.rule_figure(rule)} {wording.rule_interval(rule)}".strip()
+    return wording.rule_summary(rule)

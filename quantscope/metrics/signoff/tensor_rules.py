@@ -32,7 +32,7 @@ def judge_tensors(rows: Mapping[str, Row], selection: Selection, rule: SignoffRu
         return result(
             verdict="fail", reason=f"{broken[0].name} {BROKEN[broken[0].status]}.", worst_layer=broken[0].name
         )
-    if absent and (selection.is_named or not present):
+    if absent and (selection.is_named or rule.kind == "outputs" or not present):
         return result(verdict="fail", reason=f"This run has no tensor {absent[0]}.")
     if not judged:
         return result(verdict="inconclusive", reason=_why_undefined(present[0], key))
@@ -41,8 +41,8 @@ def judge_tensors(rows: Mapping[str, Row], selection: Selection, rule: SignoffRu
     result = partial(result, figure=figure, margin=figure - limit, worst_layer=worst.name, samples=worst.samples)
     if coverage.failed:
         return result(verdict="fail", reason=_describe(coverage, worst))
-    if doubtful := [row for row in present if getattr(row, "doubtful", False)]:
-        reason = f"The device's tensor for {doubtful[0].name} is a doubtful match. Confirm it with `map`."
+    if doubtful := [row for row in present if row.doubtful]:
+        reason = f"The device's tensor for {doubtful[0].name} is a doubtful match. Confirm it with map."
         return result(verdict="inconclusive", reason=reason)
     return result(verdict="pass", reason=_describe(coverage, worst))
 

@@ -8,6 +8,7 @@ from quantscope.core.errors import InputError, nearest
 from quantscope.core.outline import Outline, Selection
 from quantscope.core.results import Report, Run
 from quantscope.core.signoff_results import Objection, RuleResult, worst_verdict
+from quantscope.core.trace_results import TraceSummary
 from quantscope.metrics.scoreboard import Scoreboard
 from quantscope.metrics.signoff.metric_rules import check_metric_limit, judge_metric
 from quantscope.metrics.signoff.paired import Paired
@@ -68,13 +69,23 @@ def _judge_rules(
         for key, limit in rule.limits.items():
             if rule.metric is None:
                 rows = {row.tensor: row for row in (run.layers if rule.kind == "layers" else run.outputs)}
-                yield judge_tensors(rows, _select(rule, outline, "signoff.rules"), rule, key)
-                continue
-            result = judge_metric(scoreboard, paired, rule.metric, key, limit, signoff.confidence, seed)
-            if result.verdict == "pass" and any(getattr(row, "doubtful", False) for row in run.outputs):
-                reason = "The device's output is a doubtful match. Confirm it with `map`."
-                result = result.model_copy(update={"verdict": "inconclusive", "reason": reason})
-            yield result
+                result = judge_tensors(rows, _select(rule, outline, "signoff.rules"), rule, key)
+            else:
+                result = judge_metric(scoreboard, paired, rule.metric, key, limit, signoff.confidence, seed)
+            yield _for_trace(result, run, run.trace) if run.trace else result
+
+
+def _for_trace(result: RuleResult, run: Run, trace: TraceSummary) -> RuleResult:
+    """What a device's trace changes about a rule's result."""
+    update = {}
+    if result.kind != "metric":
+        if trace.reference:
+            update = {"reason": f"{result.reason} Measured against the trace {trace.reference}, not the baseline."}
+    elif result.samples is None and trace.missing_outputs:
+        update = {"verdict": "fail", "reason": f"The trace lacks the output {trace.missing_outputs[0]}."}
+    elif result.verdict == "pass" and any(row.doubtful for row in run.outputs):
+        update = {"verdict": "inconclusive", "reason": "The device's output is a doubtful match. Confirm it with map."}
+    return result.model_copy(update=update)
 
 
 def _faults(run: Run) -> Iterator[Objection]:

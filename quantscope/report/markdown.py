@@ -1,0 +1,81 @@
+"""`summary.md`: a result in the size of a pull request's comment."""
+
+from collections.abc import Iterable, Iterator
+
+from quantscope.core.results import Report
+from quantscope.report import scope, wording
+from quantscope.report.plain_text import markdown_code, markdown_table, markdown_text
+from quantscope.report.side_by_side import side_by_side
+
+_LISTED_FINDINGS = 5
+_LONGEST_FIX = 600
+
+
+def summary_markdown(report: Report) -> str:
+    title = f"## quantscope: {report.verdict or 'no verdict'} for {markdown_text(wording.model_name(report))}"
+    answers = [f"{name}: {answer}" for name, answer in wording.device_answers(report)]
+    objections = [f"{name}: {one.message}" for name, run in report.runs.items() for one in run.objections]
+    warnings = [f"Warning: {warning}" for warning in report.warnings]
+    parts = [
+        title,
+        f"**{markdown_text(wording.headline(report))}**",
+        _bullets([*answers, *objections, *warnings]),
+        _rules(report),
+        _figures(report),
+        *_findings(report),
+        "### Checked",
+        _bullets(statement.sentence for statement in scope.checked(report)),
+    ]
+    if gaps := scope.not_checked(report):
+        parts += ["### Not checked", _bullets(statement.sentence for statement in gaps)]
+    if report.evidence:
+        model, config = report.evidence.inputs[0].sha256, report.evidence.config_sha256
+        parts.append(f"SHA-256: model {markdown_code(model[:16])}, config {markdown_code(config[:16])}.")
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _bullets(texts: Iterable[str]) -> str:
+    return "\n".join(f"- {markdown_text(text)}" for text in texts)
+
+
+def _rules(report: Report) -> str:
+    rows = [
+        (
+            name if run.gating else f"{name} (for information)",
+            wording.rule_text(rule),
+            rule.verdict,
+            f"{wording.rule_figure(rule)} {wording.rule_interval(rule)}".strip(),
+            wording.rule_margin(rule),
+            rule.reason,
+        )
+        for name, run in sorted(report.runs.items(), key=lambda item: not item[1].gating)
+        for rule in run.rules
+    ]
+    return markdown_table(("Run", "Rule", "Verdict", "Figure", "Margin", "Why"), rows) if rows else ""
+
+
+def _figures(report: Report) -> str:
+    rows = [
+        (line.label, line.baseline, *(" ".join(filter(None, (one.value, one.change, one.note))) for one in line.cells))
+        for line in side_by_side(report)
+    ]
+    rows.append(("run by", "", *map(wording.origin, report.runs.values())))
+    table = markdown_table(("", wording.baseline_name(report), *report.runs), rows)
+    if not any(run.metrics for run in report.runs.values()):
+        return table
+    return f"{table}\n\nAfter each metric: its change, and the change's {wording.confidence_text(report)} interval."
+
+
+def _findings(report: Report) -> Iterator[str]:
+    if not (findings := wording.ranked_findings(report)):
+        return
+    items = []
+    for name, finding in findings[:_LISTED_FINDINGS]:
+        place = f" at {markdown_code(finding.layer)}" if finding.layer else ""
+        item = f"- **{finding.severity}** {markdown_code(finding.kind)} in {markdown_text(name)}{place}: "
+        fix = wording.as_yaml(finding.fix, one_line=True) if finding.fix else ""
+        advice = " The fix is in report.html." if len(fix) > _LONGEST_FIX else fix and f" Fix: {markdown_code(fix)}"
+        items.append(item + markdown_text(finding.message) + advice)
+    if len(findings) > _LISTED_FINDINGS:
+        items.append(f"- {len(findings) - _LISTED_FINDINGS} more are in report.html.")
+    yield from ("### Findings", "\n".join(items))

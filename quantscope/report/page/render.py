@@ -1,0 +1,146 @@
+"""Fills the page's template."""
+
+import base64
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from quantscope.core.plain import printable
+from quantscope.core.signoff_results import Digest, RuleResult
+from quantscope.report import scope, wording
+from quantscope.report.page.layer_data import layer_data
+from quantscope.report.result import Result
+from quantscope.report.side_by_side import number, side_by_side
+
+_FOLDER = Path(__file__).parent
+_SCRIPTS = ("dom.js", "chart.js", "network.js", "detail.js", "table.js", "tuning.js", "main.js")
+
+
+@dataclass(frozen=True)
+class Gauge:
+    """Positions from 0 to 100 on a bar whose right side is the good one."""
+
+    limit: float
+    point: float
+    low: float
+    high: float
+
+
+def render_page(result: Result) -> str:
+    report = result.report
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_FOLDER),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=_visible,
+    )
+    environment.filters |= {"number": number, "counted": wording.counted, "file_name": lambda path: Path(path).name}
+    script = '"use strict";\n' + "\n".join((_FOLDER / name).read_text(encoding="utf-8") for name in _SCRIPTS)
+    rules = list(zip(*(run.rules for run in report.runs.values()), strict=True))
+    return environment.get_template("page.html").render(
+        result=result,
+        report=report,
+        wording=wording,
+        lines=side_by_side(report),
+        rules=[list(zip(results, _gauges(results), strict=True)) for results in rules],
+        findings=wording.ranked_findings(report),
+        checked=scope.checked(report),
+        not_checked=scope.not_checked(report),
+        digests=_digests(result),
+        thumbnails=_thumbnails(result),
+        config_text=wording.as_yaml(_without_nulls(report.config)),
+        style=Markup((_FOLDER / "page.css").read_text(encoding="utf-8")),
+        script=Markup(script),
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        data=Markup(_embedded_json(_script_data(result))),
+    )
+
+
+def _visible(value: Any) -> Any:
+    """A control character in a name could reverse or hide the text around it."""
+    return printable(value) if type(value) is str else value
+
+
+def _embedded_json(data: Any) -> str:
+    """Without `<`, no name can end the script element or open a comment in it."""
+    return json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
+
+
+def _script_data(result: Result) -> dict[str, Any]:
+    report, tuning = result.report, result.tuning
+    compare = report.config["compare"]
+    return {
+        **layer_data(result),
+        "baseline": wording.baseline_name(report),
+        "tolerance": {"rtol": compare["rtol"], "atol": compare["atol"]},
+        "firstRun": _most_urgent_run(result),
+        "tuning": tuning
+        and {
+            "goal": tuning.goal.min_sqnr_db,
+            "curve": [[step.figures.cost, step.figures.sqnr_db, step.description] for step in tuning.curve],
+            "result": [tuning.result.cost, tuning.result.sqnr_db],
+        },
+    }
+
+
+def _most_urgent_run(result: Result) -> int:
+    """The position of the run that the layer table opens on."""
+    report = result.report
+    urgency = [
+        (run.gating and run.verdict == report.verdict, any(one.severity == "error" for one in run.findings))
+        for run in report.runs.values()
+    ]
+    return urgency.index(max(urgency))
+
+
+def _gauges(results: tuple[RuleResult, ...]) -> list[Gauge | None]:
+    """One rule's results, on one scale."""
+
+    def margins(rule: RuleResult) -> list[float]:
+        sign = -1 if rule.key in ("max_drop", "max") else 1
+        return (
+            []
+            if rule.margin is None
+            else [rule.margin, *sorted(sign * (end - rule.limit) for end in rule.interval or ())]
+        )
+
+    spread = [0.0, *(margin for rule in results for margin in margins(rule))]
+    reach = max(spread) - min(spread) or 1.0
+    start, end = min(*spread, -0.2 * reach) - 0.04 * reach, max(*spread, 0.2 * reach) + 0.04 * reach
+    gauges: list[Gauge | None] = []
+    for rule in results:
+        limit, *marks = (round(100 * (margin - start) / (end - start), 1) for margin in (0.0, *margins(rule)))
+        gauges.append(Gauge(limit, marks[0], min(marks), max(marks)) if marks else None)
+    return gauges
+
+
+def _digests(result: Result) -> dict[tuple[str, str], list[Digest]]:
+    """A file that serves in several roles is listed once."""
+    by_file: dict[tuple[str, str], list[Digest]] = {}
+    for digest in result.report.evidence.inputs if result.report.evidence else ():
+        by_file.setdefault((digest.path, digest.sha256), []).append(digest)
+    return by_file
+
+
+def _thumbnails(result: Result) -> dict[tuple[str, int], str]:
+    return {
+        (name, flip.sample): base64.b64encode(result.details[key].tobytes()).decode()
+        for name, run in result.report.runs.items()
+        for flip in (run.shifts.flips if run.shifts else ())
+        if (key := f"{name}/thumbnails/{flip.sample}") in result.details
+    }
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):  # in a trace's `map`, null has a meaning
+        return {
+            key: inner if key == "map" else _without_nulls(inner) for key, inner in value.items() if inner is not None
+        }
+    return [_without_nulls(inner) for inner in value] if isinstance(value, list) else value

@@ -1,0 +1,119 @@
+"""What a report did and did not check."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from quantscope.core.results import Report, Run
+from quantscope.core.trace_results import TraceSummary
+from quantscope.report.wording import counted
+
+
+@dataclass(frozen=True)
+class Statement:
+    """`names` are the layers or tensors that it is about. One that `warns` is shown even in a short summary."""
+
+    text: str
+    names: Sequence[str] = ()
+    runs: tuple[str, ...] = ()
+    warns: bool = False
+
+    @property
+    def sentence(self) -> str:
+        return f"{', '.join(self.runs)}: {self.text}" if self.runs else self.text
+
+
+def checked(report: Report) -> list[Statement]:
+    counts, statements = report.samples, []
+    if any(run.source == "scheme" for run in report.runs.values()):
+        statements.append(Statement(f"The schemes' outputs and metrics cover {counted(counts.evaluated, 'sample')}."))
+        statements.append(Statement(f"Their layers were compared on the first {counts.compared:,} of those."))
+    if counts.calibration:
+        is_held_out = (report.config.get("data") or {}).get("calibration") is None
+        apart = ", set aside and not evaluated" if is_held_out else " from data.calibration"
+        statements.append(Statement(f"Ranges were calibrated on {counted(counts.calibration, 'sample')}{apart}."))
+    if report.target and report.target.verified_against:
+        text = f"The profile of target {report.target.name} was verified against real output."
+        statements.append(Statement(text, report.target.verified_against))
+    return statements + _merged({name: list(_run_checked(run)) for name, run in report.runs.items()})
+
+
+def not_checked(report: Report) -> list[Statement]:
+    runs, statements = report.runs.values(), []
+    if all(run.source == "scheme" for run in runs):
+        statements.append(Statement("Nothing was measured on a device. To check one, add its trace to the config."))
+    if not any(run.metrics for run in runs):
+        statements.append(Statement("No task metric was measured. Tensor error alone does not give accuracy."))
+    if report.target and report.target.approximates:
+        text = f"The profile of target {report.target.name} approximates some of the hardware."
+        statements.append(Statement(text, report.target.approximates))
+    statements += _merged({name: list(_run_not_checked(run)) for name, run in report.runs.items()})
+    if report.verdict and (others := tuple(name for name, run in report.runs.items() if not run.gating)):
+        statements.append(Statement("Judged for information only, and no part of the verdict.", runs=others))
+    return statements
+
+
+def _merged(by_run: dict[str, list[Statement]]) -> list[Statement]:
+    """What holds for several runs is said once."""
+    runs: dict[tuple[str, tuple[str, ...], bool], list[str]] = {}
+    for name, statements in by_run.items():
+        for statement in statements:
+            runs.setdefault((statement.text, tuple(statement.names), statement.warns), []).append(name)
+    return [Statement(text, names, tuple(owners), warns) for (text, names, warns), owners in runs.items()]
+
+
+def _run_checked(run: Run) -> Iterator[Statement]:
+    if trace := run.trace:
+        against = f"the trace {trace.reference}, not the baseline" if trace.reference else "the baseline"
+        yield Statement(
+            f"Read from a {trace.format} trace of {counted(trace.samples, 'sample')}. Its "
+            f"{counted(len(run.layers), 'matched tensor')} cover {trace.coverage_pct:.0f}% of the computing layers, "
+            f"and were compared on {trace.compared:,} with {against}."
+        )
+        for op, found in trace.rounding.items():
+            alike = f" (these samples also fit {', '.join(found.also_fits)})" if found.also_fits else ""
+            yield Statement(
+                f"{op} follows {f'the rounding rule {found.rule}{alike}' if found.rule else 'no known rounding rule'}."
+            )
+        if trace.first_difference:
+            yield Statement(f"The first difference from {trace.reference} is at {trace.first_difference}.")
+        return
+    integer = sum(row.arithmetic == "integer" for row in run.layers)
+    how = f"{integer:,} of them in the target's integer arithmetic" if integer else "in floating point"
+    yield Statement(f"{counted(len(run.layers), 'layer')} ran on the host in {run.engine}, {how}.")
+
+
+def _run_not_checked(run: Run) -> Iterator[Statement]:
+    def listed(names: Sequence[str], noun: str, text: str, warns: bool = False) -> Iterator[Statement]:
+        if names:
+            yield Statement(text.format(counted(len(names), noun)), names, warns=warns)
+
+    if run.source == "scheme":
+        simulated = [row.name for row in run.layers if row.arithmetic == "simulated"]
+        yield from listed(
+            simulated, "layer", "The integers of {} were simulated in float; a device's codes may differ."
+        )
+        yield from listed([row.name for row in run.layers if row.precision == "fp32"], "layer", "Left in fp32: {}.")
+    nodes = [f"{node.name} ({node.op})" for node in run.float_nodes]
+    yield from listed(nodes, "node", "In float under every scheme, which hides their error: {}.", warns=True)
+    yield from listed(
+        run.uncompared_layers, "layer", "Without a twin in the baseline, so not compared: {}.", warns=True
+    )
+    for status, text in (
+        ("data_dependent", "Chosen by the data, as after NMS"),
+        ("zero_reference", "All zeros in the baseline"),
+    ):
+        skipped = [row.name for row in run.layers if row.status == status]
+        yield from listed(skipped, "layer", text + ", so skipped by rules: {}.")
+    doubtful = [f"{row.trace_name} as {row.name}" for row in run.layers if row.doubtful]
+    yield from listed(doubtful, "tensor", "Matched with doubt: {}.", warns=True)
+    for names, noun, text, warns in _trace_gaps(run.trace) if run.trace else ():
+        yield from listed(names, noun, text, warns)
+
+
+def _trace_gaps(trace: TraceSummary) -> Iterator[tuple[Sequence[str], str, str, bool]]:
+    yield trace.missing_outputs, "model output", "Not in the trace: {}.", True
+    yield trace.unmatched_layers, "layer", "Not in the trace: {}.", True
+    unmatched = [f"{tensor.name}: {tensor.reason}" for tensor in trace.unmatched_tensors]
+    yield unmatched, "tensor", "In the trace, but matched to no layer: {}.", True
+    yield trace.unjudged_layers, "layer", "Not checked for device faults: {}.", True
+    yield trace.rescaled_layers, "layer", "Rescaled by the device, channel by channel: {}.", False

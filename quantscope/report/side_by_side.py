@@ -1,0 +1,112 @@
+"""The runs' main figures as one table of text, which every renderer lays out in its own way."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from quantscope.core.results import Report, Row, Run
+from quantscope.metrics.signoff.tensor_rules import BROKEN
+
+
+@dataclass(frozen=True)
+class Cell:
+    value: str = "-"
+    change: str = ""
+    note: str = ""
+    is_broken: bool = False
+
+
+@dataclass(frozen=True)
+class Line:
+    label: str
+    baseline: str
+    cells: list[Cell]
+
+
+def side_by_side(report: Report) -> list[Line]:
+    """Lines for which no run has a figure are left out."""
+    runs = list(report.runs.values())
+
+    def line(label: str, cell: Callable[[Run], Cell], baseline: str = "") -> Line:
+        return Line(label, baseline, [cell(run) for run in runs])
+
+    metrics = dict.fromkeys(name for run in runs for name in run.metrics)
+    output = "worst output" if any(len(run.outputs) > 1 for run in runs) else "output SQNR"
+    lines = [
+        *(line(name, partial(_metric, name=name), _baseline(report, name)) for name in metrics),
+        line(output, _output_sqnr),
+        line("worst channel", _worst_channel),
+        line("in tolerance", _within_tolerance),
+        line("cost", lambda run: Cell(number(run.cost, ".2f"))),
+        line("weights", lambda run: Cell(_size(run.weight_bytes))),
+    ]
+    return [one for one in lines if any(cell != Cell() for cell in one.cells)]
+
+
+def number(value: float | None, form: str) -> str:
+    return "-" if value is None else format(value, form)
+
+
+def decibels(row: Row, unit: str = "") -> str:
+    """A row's SQNR, or the status that takes its place."""
+    if row.status == "exact" or (row.sqnr_db is None and row.status != "ok"):
+        return row.status
+    return number(row.sqnr_db, ".1f") + unit + ("" if row.status == "ok" else f" {row.status}")
+
+
+def _baseline(report: Report, name: str) -> str:
+    return number(report.baseline.metrics[name], ".4f") if name in report.baseline.metrics else ""
+
+
+def _metric(run: Run, name: str) -> Cell:
+    result = run.metrics.get(name)
+    if result is None:
+        return Cell()
+    if result.value is None:
+        return Cell("undefined", is_broken=True)
+    note = f"[{result.delta_ci[0]:+.4f}, {result.delta_ci[1]:+.4f}]" if result.delta_ci else ""
+    if note and not result.enough_samples:
+        note = "too few samples for an interval"
+    if run.source == "trace":
+        note += f" on its own {result.samples:,}"
+    if result.nonfinite:
+        note += f" {result.nonfinite:,} not finite"
+    change = "" if result.delta is None else f"{result.delta:+.4f}"
+    return Cell(f"{result.value:.4f}", change, note.strip(), is_broken=bool(result.nonfinite))
+
+
+def _worst(rows: list[Row], figure: Callable[[Row], float | None]) -> Row | None:
+    return min(rows, key=lambda row: (row.status not in BROKEN, figure(row) is None, figure(row) or 0), default=None)
+
+
+def _output_sqnr(run: Run) -> Cell:
+    row = _worst(run.outputs, lambda row: row.sqnr_db)
+    if row is None:
+        return Cell("not in the trace")
+    note = f"against {run.trace.reference}" if run.trace and run.trace.reference else ""
+    if run.trace and run.trace.missing_outputs:
+        note += f" {len(run.trace.missing_outputs)} not in the trace"
+    is_broken = row.status in BROKEN
+    value = decibels(row, " dB") if row.equal_pct is None or is_broken else f"{row.equal_pct:.1f}% equal"
+    return Cell(value, note=note.strip(), is_broken=is_broken)
+
+
+def _worst_channel(run: Run) -> Cell:
+    row = _worst(run.outputs, lambda row: row.worst_channel_sqnr_db)
+    if row is None or row.worst_channel_sqnr_db is None or row.status in BROKEN:
+        return Cell()
+    return Cell("exact" if row.status == "exact" else f"{row.worst_channel_sqnr_db:.1f} dB")
+
+
+def _within_tolerance(run: Run) -> Cell:
+    row = _worst(run.outputs, lambda row: row.within_tolerance_pct)
+    if row is None or row.within_tolerance_pct is None:
+        return Cell()
+    ceiling = number(row.within_tolerance_ceiling_pct, ".1f").replace("100.0", "100")
+    return Cell(f"{row.within_tolerance_pct:.1f}%", f"(best {ceiling}%)")
+
+
+def _size(count: int | None) -> str:
+    if count is None:
+        return "-"
+    return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB" if count >= 1e3 else f"{count} B"

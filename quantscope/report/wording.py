@@ -1,0 +1,150 @@
+"""How every renderer words a verdict, a rule and a figure."""
+
+from collections.abc import Iterator
+from pathlib import PurePath
+from typing import Any
+
+import yaml
+
+from quantscope.core.results import Finding, Report, Run
+from quantscope.core.signoff_results import WORST_FIRST, RuleResult
+
+# For each limit: its sentence, the factor and unit of its figure, and the decimals to start from.
+_LIMITS = {
+    "max_drop": ("worsens by at most {}", 1, "", 4),
+    "min_relative": ("keeps at least {} of the baseline", 100, "%", 2),
+    "min": ("is at least {}", 1, "", 4),
+    "max": ("is at most {}", 1, "", 4),
+    "min_sqnr_db": ("SQNR at least {}", 1, " dB", 1),
+    "min_local_sqnr_db": ("local SQNR at least {}", 1, " dB", 1),
+    "min_channel_sqnr_db": ("each channel's SQNR at least {}", 1, " dB", 1),
+    "min_cosine": ("cosine at least {}", 1, "", 5),
+    "min_within_tolerance_pct": ("at least {} within tolerance", 1, "%", 1),
+    "min_equal_pct": ("at least {} equal", 1, "%", 2),
+}
+_MOST_DECIMALS = 9
+
+
+def rule_text(rule: RuleResult) -> str:
+    sentence, factor, unit, _ = _LIMITS[rule.key]
+    demand = sentence.format(f"{rule.limit * factor:.10g}{unit}")
+    if rule.kind == "metric":
+        return f"{rule.subject} {demand}"
+    return f"all {rule.kind}: {demand}" if rule.subject == "*" else f"{rule.kind} {rule.subject}: {demand}"
+
+
+def rule_figure(rule: RuleResult) -> str:
+    return "-" if rule.figure is None else _in_terms(rule, rule.figure) + _LIMITS[rule.key][2]
+
+
+def rule_interval(rule: RuleResult) -> str:
+    return f"[{_in_terms(rule, rule.interval[0])}, {_in_terms(rule, rule.interval[1])}]" if rule.interval else ""
+
+
+def rule_margin(rule: RuleResult) -> str:
+    if rule.margin is None or rule.figure is None:
+        return ""
+    _, factor, unit, _ = _LIMITS[rule.key]
+    return f"{rule.margin * factor + 0.0:+.{_decimals(rule, rule.figure)}f}{unit}"
+
+
+def rule_summary(rule: RuleResult) -> str:
+    """The figure, its interval, its margin and the reason, on one line."""
+    if rule.figure is None:
+        return rule.reason
+    figures = " ".join(filter(None, (rule_figure(rule), rule_interval(rule))))
+    return f"{figures}, margin {rule_margin(rule)}. {rule.reason}"
+
+
+def _in_terms(rule: RuleResult, value: float) -> str:
+    return f"{round(value * _LIMITS[rule.key][1], 12) + 0.0:.{_decimals(rule, value)}f}"
+
+
+def _decimals(rule: RuleResult, value: float) -> int:
+    """Enough that a figure which misses the limit does not read as the limit."""
+    _, factor, _, usual = _LIMITS[rule.key]
+    distance = abs(value - rule.limit) * factor
+    return next((count for count in range(usual, _MOST_DECIMALS) if distance >= 10.0**-count), usual)
+
+
+def model_name(report: Report) -> str:
+    return PurePath(report.config["model"]["path"]).name
+
+
+def baseline_name(report: Report) -> str:
+    return "fp32" if report.baseline.is_fp32 else "baseline"
+
+
+def confidence_text(report: Report) -> str:
+    confidence = (report.config.get("signoff") or {}).get("confidence", 0.95)
+    return f"{100 * confidence:g}%"
+
+
+def headline(report: Report) -> str:
+    """One sentence on what the verdict covers."""
+    if report.verdict is None:
+        return "The config has no sign-off rules, so nothing was judged."
+    names = [name for name, run in report.runs.items() if run.gating and run.verdict == report.verdict]
+    subject, is_one = ", ".join(names[:-1]) + " and " * (len(names) > 1) + names[-1], len(names) == 1
+    if report.verdict == "fail":
+        return f"{subject} {'fails' if is_one else 'fail'} the sign-off."
+    if report.verdict == "inconclusive":
+        return f"The evidence neither passes nor fails {subject}."
+    has_intervals = any(rule.kind == "metric" for rule in report.runs[names[0]].rules)
+    level = f", at {confidence_text(report)} confidence" if has_intervals else ""
+    return f"{subject} {'meets' if is_one else 'meet'} every rule{level}."
+
+
+def obstacles(report: Report) -> list[str]:
+    """What stands between the deciding runs and a pass, worst first."""
+    found = []
+    for name, run in report.runs.items():
+        if run.gating:
+            found += [(objection.verdict, f"{name}: {objection.message}") for objection in run.objections]
+            found += [
+                (rule.verdict, f"{name} misses “{rule_text(rule)}”. {rule.reason}")
+                for rule in run.rules
+                if rule.verdict == "fail"
+            ]
+            found += [
+                (rule.verdict, f"{name} is undecided on “{rule_text(rule)}”. {rule.reason}")
+                for rule in run.rules
+                if rule.verdict == "inconclusive"
+            ]
+    return [text for _, text in sorted(found, key=lambda item: WORST_FIRST.index(item[0]))]
+
+
+def ranked_findings(report: Report) -> list[tuple[str, Finding]]:
+    """With their runs' names: errors first, then those of deciding runs, then each run's worst before its others."""
+    ranked = [
+        ((finding.severity != "error", not run.gating, position), name, finding)
+        for name, run in report.runs.items()
+        for position, finding in enumerate(run.findings)
+    ]
+    return [(name, finding) for _, name, finding in sorted(ranked, key=lambda item: item[0])]
+
+
+def device_answers(report: Report) -> Iterator[tuple[str, str]]:
+    return ((name, run.trace.answer) for name, run in report.runs.items() if run.trace)
+
+
+def origin(run: Run) -> str:
+    """Where a run's numbers come from, in a few words."""
+    if run.source == "trace":
+        return "device trace"
+    arithmetic = {row.arithmetic for row in run.layers}
+    if "integer" in arithmetic:
+        return f"{run.engine}, {'mostly integer' if 'simulated' in arithmetic else 'integer'}"
+    return f"{run.engine}, {'simulated' if 'simulated' in arithmetic else 'float'}"
+
+
+def as_yaml(values: Any, one_line: bool = False) -> str:
+    width = 2**30 if one_line else 100
+    style = True if one_line else None
+    return str(
+        yaml.safe_dump(values, default_flow_style=style, sort_keys=False, allow_unicode=True, width=width)
+    ).strip()
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
