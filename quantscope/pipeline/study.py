@@ -1,8 +1,9 @@
 """A config with its model, target and data opened and checked: what every command starts from."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Literal, overload
 
 from quantscope.analysis.baseline import Baseline, pair_names
@@ -17,6 +18,7 @@ from quantscope.engines.choose import choose_engine, require_tvm
 from quantscope.model.load import Model, load_model
 from quantscope.model.network import Network, build_network
 from quantscope.model.passes.qdq import Recorded
+from quantscope.quant.imported import import_encodings
 from quantscope.quant.plan import Plan
 from quantscope.quant.schemes import ResolvedScheme, plan_schemes
 from quantscope.quant.settings import resolve_settings
@@ -69,6 +71,7 @@ class Study:
     target: Target
     subject: Subject
     splits: Splits
+    _imported: dict[str, tuple[Recorded, tuple[str, ...]]] = field(default_factory=dict, init=False)
 
     @property
     def network(self) -> Network:
@@ -137,7 +140,12 @@ class Study:
         if scheme.encodings is None:
             return None, ()
         if scheme.encodings != "model":
-            raise InputError(f"{where}.encodings: only `model` is supported. Make the QDQ file the config's `model`.")
+            if scheme.encodings not in self._imported:
+                recorded, notes = import_encodings(
+                    Path(scheme.encodings), self.subject.model, self.network, self.target
+                )
+                self._imported[scheme.encodings] = recorded, tuple(notes)
+            return self._imported[scheme.encodings]
         if self.subject.model.recorded is None:
             raise InputError(
                 f"{where}: `encodings: model` needs a QDQ model, and {self.config.model.path.name} has no "
