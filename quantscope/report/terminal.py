@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from quantscope.core.plain import printable
-from quantscope.core.results import Report
+from quantscope.core.results import Report, Row
 from quantscope.core.signoff_results import RuleResult
 from quantscope.metrics.signoff.tensor_rules import BROKEN
 from quantscope.report import scope, wording

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from quantscope.core.results import Finding, Report, Run
-from quantscope.core.signoff_results import WORST_FIRST, RuleResult
+from quantscope.core.signoff_results import WORST_FIRST, RuleResult, Verdict
 
 # For each limit: its sentence, the factor and unit of its figure, and the decimals to start from.
 _LIMITS = {
@@ -97,20 +97,13 @@ def headline(report: Report) -> str:
 
 def obstacles(report: Report) -> list[str]:
     """What stands between the deciding runs and a pass, worst first."""
-    found = []
-    for name, run in report.runs.items():
-        if run.gating:
-            found += [(objection.verdict, f"{name}: {objection.message}") for objection in run.objections]
-            found += [
-                (rule.verdict, f"{name} misses “{rule_text(rule)}”. {rule.reason}")
-                for rule in run.rules
-                if rule.verdict == "fail"
-            ]
-            found += [
-                (rule.verdict, f"{name} is undecided on “{rule_text(rule)}”. {rule.reason}")
-                for rule in run.rules
-                if rule.verdict == "inconclusive"
-            ]
+    found: list[tuple[Verdict, str]] = []
+    for name, run in ((name, run) for name, run in report.runs.items() if run.gating):
+        found += [(objection.verdict, f"{name}: {objection.message}") for objection in run.objections]
+        for rule in (rule for rule in run.rules if rule.verdict != "pass"):
+            verb = "misses" if rule.verdict == "fail" else "is undecided on"
+            figure = "" if rule.figure is None else f", at {rule_figure(rule)}"
+            found.append((rule.verdict, f"{name} {verb} “{rule_text(rule)}”{figure}. {rule.reason}"))
     return [text for _, text in sorted(found, key=lambda item: WORST_FIRST.index(item[0]))]
 
 

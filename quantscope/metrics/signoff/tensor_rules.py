@@ -58,12 +58,10 @@ def _figure(row: Row, key: str) -> float | None:
 
 
 def _describe(coverage: Coverage, worst: Row) -> str:
-    if coverage.selected == 1:
-        return f"{worst.name} {'misses' if coverage.failed else 'meets'} the limit."
     outcome = f"{coverage.failed} of {coverage.checked} miss" if coverage.failed else f"All {coverage.checked} meet"
     sentences = [f"{outcome} the limit; the worst is {worst.name}."]
     if coverage.checked == 1:
-        sentences = [f"{worst.name} {'misses' if coverage.failed else 'meets'} the limit."]
+        sentences = [f"Measured at {worst.name}."]
     if coverage.absent:
         sentences.append(f"Not in this run: {coverage.absent} of {coverage.selected}.")
     if coverage.skipped:

@@ -72,7 +72,7 @@ function plots(page, run, row) {
   const reference = run.reference ?? page.baseline;
   const section = (title, note, plot) =>
     html("div", { class: "chart" }, html("h4", {}, title, " ", html("span", { class: "muted" }, note)), plot?.root);
-  const range = row.range ? ` The encoding covers ${brief(row.range[0])} to ${brief(row.range[1])}` : "";
+  const range = row.range ? ` The encoding covers ${brief(row.range[0], 5)} to ${brief(row.range[1], 5)}` : "";
   const clipped = row.range && row.clipped_pct != null ? ` and clips ${percent(row.clipped_pct, 2)}%.` : range && ".";
   const band = `${percent(row.within_tolerance_pct)}% lie in the band; at best ${percent(row.within_tolerance_ceiling_pct)}% could.`;
   const grouped = data.group > 1 ? ` A bar is the worst of ${data.group}.` : "";
