@@ -25,12 +25,16 @@ _KEPT_RESCALINGS = 6
 
 @dataclass(frozen=True)
 class ResolvedScheme:
-    """A scheme with its rules applied and its encodings read. `notes` go into the report."""
+    """A scheme with its rules applied and its encodings read. `notes` go into the report.
+
+    `target` replaces the config's where the scheme has its own rules for scales.
+    """
 
     scheme: Scheme
     settings: Mapping[str, LayerSettings]
     recorded: Recorded | None = None
     notes: tuple[str, ...] = ()
+    target: Target | None = None
 
 
 class SchemePlanner:
@@ -61,12 +65,12 @@ class SchemePlanner:
 
     def plan(self, scheme: ResolvedScheme) -> Plan:
         """Raises `RepairRefused` if a repair would change the fp32 function."""
-        settings = scheme.settings
+        settings, target = scheme.settings, scheme.target or self._target
         clamps = requested_clamps(self._network, settings)
         variant = self._variant(scheme, clamps)
         # Any layer that asks gets a bias, whatever its precision, so that the network does not depend on that.
         asking = (layer for layer in variant.network.layers if settings[layer.name].bias_correction)
-        biased = [layer for layer in asking if can_correct(layer, variant.network, self._target)]
+        biased = [layer for layer in asking if can_correct(layer, variant.network, target)]
         network = variant.network_with_biases([layer.name for layer in biased])
         moments = {
             layer.name: variant.seen.moments[layer.nodes[0].inputs[0], input_axis(layer, variant.network)]
@@ -75,7 +79,7 @@ class SchemePlanner:
         }
         distributions = variant.seen.distributions
         plan = make_plan(
-            network, self._target, settings, distributions, scheme.recorded, input_moments=moments, memo=variant.memo
+            network, target, settings, distributions, scheme.recorded, input_moments=moments, memo=variant.memo
         )
         added = {
             name: layer.tensor

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self, TypeAlias
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from quantscope.core.config.section import Number, Section, existing_path
+from quantscope.core.config.tidl_options import parse_tidl_options
 from quantscope.core.precision import PrecisionName
 
 EngineName: TypeAlias = Literal["auto", "onnxruntime", "tvm"]
@@ -100,7 +101,13 @@ class Rule(LayerOptions):
 class Scheme(LayerOptions):
     engine: EngineName | None = None
     encodings: str | None = None
+    tidl_options: dict[str, Any] | None = None
     layers: tuple[Rule, ...] = ()
+
+    @field_validator("tidl_options", mode="before", json_schema_input_type=dict[str, Any] | str | None)
+    @classmethod
+    def _read_tidl_options(cls, value: Any) -> Any:
+        return None if value is None else parse_tidl_options(value)
 
     @field_validator("encodings")
     @classmethod
@@ -110,13 +117,15 @@ class Scheme(LayerOptions):
     @model_validator(mode="before")
     @classmethod
     def _fill_defaults(cls, value: Any) -> Any:
-        if isinstance(value, dict) and value.get("encodings") is None:
+        if isinstance(value, dict) and value.get("encodings") is None and value.get("tidl_options") is None:
             return {"calibration": "minmax", "weight_calibration": "minmax", **dict.fromkeys(REPAIRS, False), **value}
         return value
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.encodings is None and self.precision is None:
+        if self.encodings is not None and self.tidl_options is not None:
+            raise ValueError("`tidl_options` has no effect beside `encodings`, which fixes every scale. Remove one")
+        if self.encodings is None and self.tidl_options is None and self.precision is None:
             raise ValueError("a scheme needs `precision` (such as int8), or `encodings` for scales that exist already")
         if self.encodings is not None and self.given():
             raise ValueError(
