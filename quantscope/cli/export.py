@@ -1,0 +1,30 @@
+from typing import Annotated, cast
+
+import typer
+
+from quantscope.api.export import export
+from quantscope.cli.options import ConfigPath, Output, Overrides, SchemeName
+from quantscope.core.export_result import ExportFormat
+from quantscope.core.plain import printable
+
+
+def export_command(
+    path: ConfigPath,
+    scheme: SchemeName = None,
+    to: Annotated[str, typer.Option("--to", metavar="FORMAT", help="qdq, aimet or tidl.")] = "qdq",
+    native: Annotated[bool, typer.Option("--native", help="QDQ in the target's types, not for onnxruntime.")] = False,
+    output: Output = None,
+    overrides: Overrides = None,
+) -> None:
+    """Write a scheme as a QDQ model, AIMET encodings or TIDL compile options."""
+    form = cast(ExportFormat, to.lower())
+    result = export(path, scheme, to=form, native=native, output=output, overrides=overrides or (), progress=True)
+    lines = list(result.notes)
+    if check := result.check:
+        figures = (check.simulated_sqnr_db, check.plain_sqnr_db)
+        simulated, plain = ("undefined" if figure is None else f"{figure:.1f} dB" for figure in figures)
+        lines.append(f"Output SQNR on {check.samples} samples: {simulated} simulated, {plain} in plain onnxruntime.")
+    lines += [f"Warning: {warning}" for warning in result.warnings]
+    lines += [f"Wrote {file}" for file in result.files]
+    for line in lines:
+        typer.echo(printable(line))

@@ -1,0 +1,164 @@
+"""`quantscope export`: a scheme's plan, in the form that another tool takes."""
+
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import onnxruntime as ort
+
+from quantscope.core.config.root import Config
+from quantscope.core.errors import EngineError, InputError
+from quantscope.core.export_result import Export, ExportFormat, RuntimeCheck
+from quantscope.core.statistics import Powers, left_out
+from quantscope.engines.onnxruntime import OnnxRuntimeEngine
+from quantscope.formats.aimet_writer import encodings_text
+from quantscope.formats.tidl_writer import options_text
+from quantscope.model.graph import Graph
+from quantscope.pipeline.study import Study, open_study
+from quantscope.quant.export.aimet import named_encodings
+from quantscope.quant.export.onnx_file import save_graph
+from quantscope.quant.export.qdq import qdq_graph
+from quantscope.quant.export.tidl import compile_options, has_nameless_float_layer
+from quantscope.quant.plan import Plan
+from quantscope.quant.schemes import ResolvedScheme, plan_schemes
+from quantscope.report.folder import staged
+
+_CHECKED_SAMPLES = 32
+# Two right implementations break ties differently, which moves the SQNR of a few samples this much.
+_TOLERATED_DB = 2.0
+# Above this, the order of float32 sums decides the figure.
+_FLOAT_NOISE_DB = 90.0
+
+
+@dataclass
+class _Written:
+    files: list[str]
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    check: RuntimeCheck | None = None
+
+
+def run_export(
+    config: Config, scheme_name: str | None, to: ExportFormat, native: bool, output: Path, progress: bool
+) -> Export:
+    with staged(output) as folder:
+        assert folder
+        study = open_study(config)
+        name, scheme = study.scheme(scheme_name)
+        resolved = study.resolve(name, scheme)
+        plan = plan_schemes(study.network, study.target, {name: resolved}, study.calibration, progress)[name]
+        if to == "qdq":
+            written = _write_qdq(study, plan, native, folder)
+        else:
+            written = _write_aimet(study, plan, folder) if to == "aimet" else _write_tidl(study, plan, resolved, folder)
+        files = [output / file for file in written.files]
+        _refuse_to_replace_inputs(study, scheme.encodings, files)
+    return Export(
+        format=to,
+        scheme=name,
+        plan_hash=plan.hash,
+        files=files,
+        check=written.check,
+        notes=[*plan.notes, *written.notes],
+        warnings=written.warnings,
+    )
+
+
+def _refuse_to_replace_inputs(study: Study, encodings: str | None, files: list[Path]) -> None:
+    inputs = [*study.subject.model.files, *(Path(one) for one in (study.config.baseline, encodings) if one)]
+    for file in files:
+        if file.exists() and any(other.exists() and file.samefile(other) for other in inputs):
+            raise InputError(f"{file} is an input of this config, and would be replaced. Choose another --output.")
+
+
+def _save(study: Study, plan: Plan, graph: Graph, path: Path) -> _Written:
+    model = study.subject.model
+    files = save_graph(graph, plan.network, model.path, path, {"quantscope.plan_hash": plan.hash})
+    pairs = zip(model.inputs, model.graph.inputs, strict=True)
+    retyped = [f"{ours.name!r} was {theirs.dtype}" for theirs, ours in pairs if theirs.dtype != ours.dtype]
+    warnings = [f"{path.name} takes and gives real values in float32. Input {retyped[0]}."] if retyped else []
+    return _Written(files, warnings=warnings)
+
+
+def _write_qdq(study: Study, plan: Plan, native: bool, folder: Path) -> _Written:
+    path = folder / "model_qdq.onnx"
+    written = _save(study, plan, qdq_graph(plan, native), path)
+    written.check = check = _check_in_plain_runtime(study, plan, path)
+    remedy = "Create the session with graph_optimization_level = ORT_DISABLE_ALL to get the analyzed results."
+    if native:
+        written.warnings.append(
+            "onnxruntime's default optimizations can spoil this file: on x86 without VNNI, its int8 kernels saturate. "
+            "For onnxruntime, set the session entry session.disable_quant_qdq to 1, or export without --native."
+        )
+    elif any(encoding.dtype == np.int8 for encoding in plan.encodings.values()):
+        written.notes.append(
+            "8-bit codes are stored as uint8, with the same real values, so that no onnxruntime kernel saturates. "
+            "For a tool that needs int8, add --native."
+        )
+    figures = (check.simulated_sqnr_db, check.plain_sqnr_db)
+    simulated, plain = (-np.inf if figure is None else min(figure, _FLOAT_NOISE_DB) for figure in figures)
+    if simulated != plain and abs(simulated - plain) > _TOLERATED_DB:
+        written.warnings.append(
+            f"With its default optimizations, this onnxruntime does not match the analysis. {remedy}"
+        )
+    return written
+
+
+def _check_in_plain_runtime(study: Study, plan: Plan, path: Path) -> RuntimeCheck:
+    samples = study.prepared(study.splits.eval.take(_CHECKED_SAMPLES))
+    network = study.network
+    names = [name for name in network.graph.outputs if name not in network.data_dependent]
+    simulated, plain = ({name: Powers() for name in names} for _ in range(2))
+    options = ort.SessionOptions()
+    options.log_severity_level = 3
+    try:
+        session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        results = [session.run(list(network.graph.outputs), dict(sample.inputs)) for sample in samples]
+    except Exception as error:  # onnxruntime's exceptions share no base class
+        raise EngineError(f"onnxruntime cannot run the exported model: {error} Please report this.") from error
+    del session
+    with closing(study.subject.baseline()) as baseline, closing(OnnxRuntimeEngine(plan)) as engine:
+        for sample, result in zip(samples, results, strict=True):
+            reference, frame = baseline.run(sample, traced=False), engine.run(sample.inputs, traced=False)
+            outputs = dict(zip(network.graph.outputs, result, strict=True))
+            for name in (name for name in names if reference[name].dtype.kind == "f"):
+                excluded = left_out(reference[name], network.mask_levels.get(name))
+                simulated[name].update(reference[name], frame.tensors[name].as_operand(), excluded)
+                plain[name].update(reference[name], outputs[name], excluded)
+    return RuntimeCheck(samples=len(samples), simulated_sqnr_db=_worst(simulated), plain_sqnr_db=_worst(plain))
+
+
+def _worst(outputs: dict[str, Powers]) -> float | None:
+    figures = [powers.sqnr_db for powers in outputs.values() if powers.signal]
+    return None if None in figures else min((figure for figure in figures if figure is not None), default=None)
+
+
+def _write_aimet(study: Study, plan: Plan, folder: Path) -> _Written:
+    named = named_encodings(plan)
+    written = _save(study, plan, named.graph, folder / "model_aimet.onnx")
+    (folder / "model_aimet.encodings").write_text(encodings_text(named.activations, named.parameters), "utf-8")
+    written.files.append("model_aimet.encodings")
+    written.notes.append(
+        "The encodings belong to model_aimet.onnx, which has BatchNorm folded and the repairs applied."
+    )
+    written.warnings += named.warnings
+    return written
+
+
+def _write_tidl(study: Study, plan: Plan, resolved: ResolvedScheme, folder: Path) -> _Written:
+    is_rewritten = any(one.equalize or one.smooth or one.clamp_masks for one in resolved.settings.values())
+    needs_model = is_rewritten or has_nameless_float_layer(plan) or study.subject.model.recorded is not None
+    options, warnings = compile_options(plan, resolved.settings, max(len(study.calibration), 1), needs_model)
+    written = _save(study, plan, plan.network.graph, folder / "model_tidl.onnx") if needs_model else _Written([])
+    (folder / "tidl_options.json").write_text(options_text(options), "utf-8")
+    written.files.append("tidl_options.json")
+    model = f"model_tidl.onnx (opset {plan.network.graph.opsets['']})" if needs_model else study.subject.model.path.name
+    written.notes.append(
+        f"Compile {model} with these options. TIDL chooses its own ranges, so check a trace with `quantscope compare`."
+    )
+    written.warnings += warnings
+    if any(one.clamp_masks for one in resolved.settings.values()):
+        fed = [spec.name for spec in plan.network.graph.inputs if spec.name in study.network.mask_levels]
+        written.warnings += [f"The mask {name!r} is a model input: clamp it before you feed it." for name in fed]
+    return written

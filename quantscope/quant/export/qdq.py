@@ -1,0 +1,105 @@
+"""A plan's QDQ graph, in a form whose results onnxruntime's default optimizations leave alone.
+
+Three of them would change the results. None of the remedies here changes a value.
+
+- On x86 without VNNI, the kernels for uint8 x int8 saturate at 16 bits. Those for two uint8 operands do not.
+- Between a DequantizeLinear and a QuantizeLinear, float weights are quantized and a float bias becomes int32. That
+  spoils a layer that is meant to stay in fp32, and a 16-bit layer's bias overflows.
+- A MatMul of 8-bit weights with wider activations becomes MatMulNBits, which rounds the activations to 8 bits.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from quantscope.core.arrays import Array
+from quantscope.model import operators
+from quantscope.model.graph import Graph, Namer, Node
+from quantscope.quant.plan import LayerPlan, Plan
+from quantscope.quant.qdq import lower_to_qdq
+
+_QDQ = ("QuantizeLinear", "DequantizeLinear")
+
+
+def qdq_graph(plan: Plan, native: bool) -> Graph:
+    """With `native`, the graph has the target's own types and no remedies."""
+    lowered = lower_to_qdq(plan)
+    if native:
+        return lowered.graph.pruned()
+    shields = _Shields(lowered.graph)
+    for planned in plan.layers:
+        if planned.layer.op not in operators.WEIGHTED or planned.precision.activations == "fp16":
+            continue
+        for original in planned.layer.nodes:
+            node = lowered.graph.producers[lowered.computed[original.writes[0]]]
+            for position, name in enumerate(original.inputs):
+                if _would_be_quantized(name, planned):
+                    shields.hide_constant(node, position)
+                elif name == planned.layer.weight and position == 1 and _would_round_activations(planned):
+                    shields.hide_dequantize(node, position, plan.network.graph.constants[name].shape)
+    return _with_unsigned_codes(shields.finish())
+
+
+def _would_be_quantized(name: str, planned: LayerPlan) -> bool:
+    if name == planned.layer.weight:
+        return planned.weight is None and any(encoding.is_integer for encoding in planned.inputs.values())
+    if name != planned.layer.bias or not any(encoding.is_integer for encoding in planned.inputs.values()):
+        return False
+    # The conversion is in float32, which is why this stops short of 2^31.
+    return planned.bias is None or (planned.bias.codes.itemsize > 4 and np.abs(planned.bias.codes).max() >= 2**30)
+
+
+def _would_round_activations(planned: LayerPlan) -> bool:
+    node, weight = planned.layer.nodes[0], planned.weight
+    if node.kind not in ("MatMul", "Gemm") or node.attribute("transB", 0) or not weight or weight.codes.itemsize > 1:
+        return False
+    has_integer_kernel = all(encoding.bits == 8 for encoding in planned.inputs.values())
+    if node.kind == "Gemm":
+        has_integer_kernel &= len(planned.layer.nodes) == 1 and planned.outputs[planned.layer.tensor].bits == 8
+    return not has_integer_kernel
+
+
+class _Shields:
+    """Puts a step that changes nothing before an operand, so that the optimizer's pattern does not match."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._name = Namer(graph)
+        self._constants: dict[str, Array] = dict(graph.constants)
+        self._before: dict[Node, list[Node]] = {}
+        self._reads: dict[Node, dict[str, str]] = {}
+
+    def hide_constant(self, node: Node, position: int) -> None:
+        """Add a dequantized zero, which is never folded."""
+        zero, scale, real = (self._name(f"{node.inputs[position]}#{part}") for part in ("nil", "unit", "nothing"))
+        self._constants |= {zero: np.zeros((), np.uint8), scale: np.ones((), np.float32)}
+        self._before.setdefault(node, []).append(Node.make("DequantizeLinear", [zero, scale], [real]))
+        self._insert(node, position, "Add", real)
+
+    def hide_dequantize(self, node: Node, position: int, shape: tuple[int, ...]) -> None:
+        """Reshape to the same shape."""
+        name = self._name(f"{node.inputs[position]}#shape")
+        self._constants[name] = np.array(shape, np.int64)
+        self._insert(node, position, "Reshape", name)
+
+    def _insert(self, node: Node, position: int, op: str, argument: str) -> None:
+        operand = node.inputs[position]
+        result = self._reads.setdefault(node, {})[operand] = self._name(f"{operand}#kept")
+        self._before.setdefault(node, []).append(Node.make(op, [operand, argument], [result]))
+
+    def finish(self) -> Graph:
+        nodes: list[Node] = []
+        for node in self._graph.nodes:
+            nodes += [*self._before.get(node, ()), node.renamed(self._reads.get(node, {}))]
+        return replace(self._graph, nodes=tuple(nodes), constants=self._constants).pruned()
+
+
+def _with_unsigned_codes(graph: Graph) -> Graph:
+    """Add 128 to every int8 code and zero point."""
+    read = {name for node in graph.nodes if node.kind in _QDQ for name in node.inputs}
+    shifted = {
+        name: np.asarray(graph.constants[name].astype(np.int16) + 128, np.uint8)
+        for name in read
+        if name in graph.constants and graph.constants[name].dtype == np.int8
+    }
+    return replace(graph, constants={**graph.constants, **shifted})
