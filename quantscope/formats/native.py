@@ -50,7 +50,7 @@ class TensorSpec(Section):
     @field_validator("layout")
     @classmethod
     def _read_layout(cls, value: str | None) -> str | None:
-        if value is None:
+        if not value:
             return None
         layout = value.strip().upper() if value.strip().isalpha() else value.strip()
         if not re.fullmatch(r"([A-Z][0-9]?|[0-9]+[a-z])+", layout):
@@ -60,7 +60,7 @@ class TensorSpec(Section):
 
 class Manifest(Section):
     format: Literal["quantscope-trace"]
-    version: Literal[1] = 1
+    version: Literal[1, "1"] = 1
     producer: str | None = None
     samples: tuple[str, ...] = Field(min_length=1)
     tensors: tuple[TensorSpec, ...] = Field(min_length=1)
