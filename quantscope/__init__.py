@@ -6,6 +6,7 @@ The names in `__all__` are the public API. Every submodule is private.
 from quantscope.api.compare import compare
 from quantscope.api.diff import diff
 from quantscope.api.evaluate import evaluate
+from quantscope.api.export import export
 from quantscope.api.init import init, init_example
 from quantscope.api.report import render
 from quantscope.api.sensitivity import sensitivity
@@ -14,6 +15,7 @@ from quantscope.api.verify import verify
 from quantscope.core.comparison_results import Difference
 from quantscope.core.config.root import Config, load_config
 from quantscope.core.errors import EngineError, InputError, QuantscopeError
+from quantscope.core.export_result import Export
 from quantscope.core.metric_result import MetricResult
 from quantscope.core.results import Finding, Report, Row, Run
 from quantscope.core.sample import Sample
@@ -24,6 +26,7 @@ __all__ = [
     "Config",
     "Difference",
     "EngineError",
+    "Export",
     "Finding",
     "InputError",
     "MetricResult",
@@ -38,6 +41,7 @@ __all__ = [
     "compare",
     "diff",
     "evaluate",
+    "export",
     "init",
     "init_example",
     "load_config",

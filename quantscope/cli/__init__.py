@@ -10,6 +10,7 @@ import typer
 from quantscope.cli.compare import compare_command
 from quantscope.cli.diff import diff_command
 from quantscope.cli.evaluate import eval_command
+from quantscope.cli.export import export_command
 from quantscope.cli.init import init_command
 from quantscope.cli.report import report_command
 from quantscope.cli.sensitivity import sensitivity_command
@@ -27,6 +28,7 @@ app.command("verify")(verify_command)
 app.command("compare")(compare_command)
 app.command("sensitivity")(sensitivity_command)
 app.command("tune")(tune_command)
+app.command("export")(export_command)
 
 
 def _show_version(asked: bool) -> None:

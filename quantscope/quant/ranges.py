@@ -56,7 +56,9 @@ def _least_squared_error(values: Distribution, grid: Grid) -> tuple[float, float
     if not grid.symmetric and values.low < 0 < values.high:
         lows, highs = (part.ravel() for part in np.meshgrid(lows[::2], highs[::2]))
     shortlist = np.argsort(error(lows, highs), kind="stable")[:_SHORTLIST]
-    best = min(shortlist, key=lambda index: _binned_error(lower, upper, counts, grid, lows[index], highs[index]))
+    best: int = min(
+        shortlist.tolist(), key=lambda index: _binned_error(lower, upper, counts, grid, lows[index], highs[index])
+    )
     return float(lows[best]), float(highs[best])
 
 
