@@ -1,0 +1,79 @@
+"""The one-paragraph answer for a trace, and the notes on what it cannot show."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from quantscope.analysis.device.diagnosis import Diagnosis, coverage
+from quantscope.analysis.device.findings import is_only_dumped_wrong
+from quantscope.analysis.device.rounding import describe_rules
+from quantscope.analysis.device.symptoms import listing
+from quantscope.core.results import Finding, Row
+from quantscope.core.trace_results import Cause
+
+_LITTLE_COVERAGE = 0.5
+_NOTABLE_CLIPPING_PCT = 0.01
+
+
+def answer(
+    diagnosis: Diagnosis, findings: Sequence[Finding], layers: Sequence[Row], missing_outputs: Sequence[str]
+) -> tuple[Cause, str]:
+    def at(*kinds: str) -> list[str]:
+        return list(dict.fromkeys(str(finding.layer) for finding in findings if finding.kind in kinds))
+
+    faults = at("device_fault", "nonfinite")
+    if at("input_mismatch"):
+        also = f" The device also miscomputes {listing(faults)}." if faults else ""
+        return "inputs", f"The device did not run on these inputs.{also}"
+    if faults:
+        return "device", f"The device is at fault, at {listing(faults)}. Other layers only inherit the error."
+    if at("encoding_mismatch"):
+        return "encodings", "No layer miscomputes, but the device does not use the expected scheme's encodings."
+
+    judged = diagnosis.judgements
+    limits = {
+        f"it holds only {coverage(diagnosis.matched):.0%} of the layers": coverage(diagnosis.matched)
+        < _LITTLE_COVERAGE,
+        f"it lacks the output(s) {listing(missing_outputs)}": bool(missing_outputs),
+        "some tensors have the wrong shape": any(row.status == "shape_mismatch" for row in layers),
+        "some matches are doubtful": any(row.doubtful for row in layers),
+        "some layers are too coarse to judge": any(judgement.is_blind for judgement in judged.values()),
+    }
+    source = _largest_error(layers)
+    if reasons := [reason for reason, applies in limits.items() if applies]:
+        return "unknown", f"No fault shows, but the trace cannot rule one out: {'; '.join(reasons)}.{source}"
+    return "quantization", f"No device fault: every layer's own error is within what quantization explains.{source}"
+
+
+def _largest_error(layers: Sequence[Row]) -> str:
+    row = min(
+        (row for row in layers if row.local_sqnr_db is not None), key=lambda row: row.local_sqnr_db or 0, default=None
+    )
+    if row is None or row.status == "exact":
+        return ""
+    clipped = row.clipped_pct or 0
+    saturates = f", where {clipped:.2g}% of values are out of range" if clipped >= _NOTABLE_CLIPPING_PCT else ""
+    return f" The largest is at {row.name} ({row.local_sqnr_db:.1f} dB){saturates}."
+
+
+def notes(diagnosis: Diagnosis, names: Mapping[str, str]) -> Iterator[str]:
+    matched, judgements = diagnosis.matched, diagnosis.judgements
+    yield from matched.trace.warnings
+    if unscaled := [name for name, reason in matched.unmatched.items() if reason.endswith("no scale")]:
+        yield f"{len(unscaled)} tensor(s) hold integers with no scale, and were not compared: {listing(unscaled)}."
+    if diagnosis.view.gains:
+        yield (
+            f"{len(diagnosis.view.gains)} tensor(s) carry a gain for each channel that the next layers undo, as after "
+            "equalization. Their figures are those with the fitted gains divided out."
+        )
+    if diagnosis.hides_integers:
+        yield "Many float tensors have errors like an integer kernel's, so all were judged as quantized."
+    for excuse in dict.fromkeys(one.remark for one in judgements.values() if one.remark and not one.blame):
+        layers = [names[name] for name, one in judgements.items() if one.remark == excuse and not one.blame]
+        yield f"{len(layers)} layer(s) differ from their replay as {excuse} would explain: {listing(layers)}."
+    for name, judgement in judgements.items():
+        if judgement.blame == "inputs" and is_only_dumped_wrong(diagnosis, name):
+            yield (
+                f"The trace's copy of {names[name]} is not the given input, but the next layers agree with the given "
+                "one. The device may fold its preprocessing into them."
+            )
+    if diagnosis.expectation and diagnosis.expectation.rounding:
+        yield describe_rules(diagnosis.expectation.rounding)

@@ -1,0 +1,82 @@
+"""Everything that is learnt about a trace without the baseline."""
+
+from dataclasses import dataclass, replace
+
+from quantscope.analysis.device.coarse import Assumptions
+from quantscope.analysis.device.expect import Expectation, hold_against
+from quantscope.analysis.device.gains import fit_gains
+from quantscope.analysis.device.judge import Judgement, judge_tensors
+from quantscope.analysis.device.view import DeviceView
+from quantscope.core.target import Target
+from quantscope.quant.plan import Plan
+from quantscope.traces.forecast import computes
+from quantscope.traces.matched import MatchedTrace
+from quantscope.traces.segment import Segment
+
+_MIN_FLOAT_LAYERS = 3
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """`hides_integers` says that tensors dumped as floats were taken to come from integer kernels."""
+
+    view: DeviceView
+    judgements: dict[str, Judgement]
+    expectation: Expectation | None
+    hides_integers: bool
+
+    @property
+    def matched(self) -> MatchedTrace:
+        return self.view.matched
+
+    def segment(self, tensor: str) -> Segment:
+        return Segment(self.matched.network, [tensor], self.matched.cuts)
+
+
+def coverage(matched: MatchedTrace) -> float:
+    """The share of the layers that compute whose output the trace holds."""
+    layers = [layer for layer in matched.network.layers if computes(layer)]
+    return sum(layer.tensor in matched.cuts for layer in layers) / len(layers) if layers else 1.0
+
+
+def diagnose(matched: MatchedTrace, positions: range, target: Target, plan: Plan | None) -> Diagnosis:
+    """`plan` is the scheme that the device is expected to run."""
+    view = DeviceView(matched, positions)
+    fit_gains(view, {name: Segment(matched.network, [name], matched.cuts).sources for name in matched.cuts})
+    expectation = hold_against(plan, matched, positions) if plan else None
+    cleared = [name for name, tally in expectation.tallies.items() if tally.is_reproduced] if expectation else []
+
+    coarsest = 8 if "int8" in target.precisions else 16 if {"int16", "w8a16"} & set(target.precisions) else None
+    if plan and expectation and not expectation.mismatches:
+        hidden_bits = min((one.bits for one in plan.encodings.values() if one.is_integer), default=None)
+    else:  # a trace that shows most layers shows their precision too
+        hidden_bits = view.narrowest if coverage(matched) >= 0.5 else coarsest
+    assumptions = Assumptions(target, hidden_bits, None, expectation.weights if expectation else {})
+    judgements = judge_tensors(view, assumptions, cleared)
+    hides_integers = bool(coarsest) and plan is None and _hides_integers(view, judgements)
+    if hides_integers:
+        judgements = judge_tensors(view, replace(assumptions, hidden_bits=coarsest, float_bits=coarsest), cleared)
+
+    for name in expectation.deviant if expectation else ():
+        if expectation and not judgements[name].blame and not judgements[name].bypasses:
+            tally = expectation.tallies[name]
+            remark = (
+                f"{tally.mismatched:,} of its {tally.codes:,} codes differ from the scheme's, by up to "
+                f"{tally.largest} step(s), though other layers are reproduced and no rounding rule explains it."
+            )
+            if not _reads_wrong_inputs(matched, name, judgements):
+                judgements[name] = replace(judgements[name], blame="device", remark=remark)
+    return Diagnosis(view, judgements, expectation, hides_integers)
+
+
+def _reads_wrong_inputs(matched: MatchedTrace, tensor: str, judgements: dict[str, Judgement]) -> bool:
+    are_wrong = any(judgement.blame == "inputs" for judgement in judgements.values())
+    return are_wrong and bool(Segment(matched.network, [tensor], matched.cuts).model_inputs)
+
+
+def _hides_integers(view: DeviceView, judgements: dict[str, Judgement]) -> bool:
+    """Some runtimes hand over floats from integer kernels. Then it is not one layer that is off, but many."""
+    layer_of = view.network.layer_of
+    floats = [name for name in judgements if name in layer_of and layer_of[name].weight and not view.bits(name)]
+    faulty = [name for name in floats if judgements[name].blame and judgements[name].remark is None]
+    return len(faulty) >= _MIN_FLOAT_LAYERS or 2 * len(faulty) > len(floats) > 1

@@ -1,0 +1,75 @@
+"""Things that compilers do on purpose, and that make a healthy layer differ from its fp32 replay."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from quantscope.analysis.device.patterns import own_bias
+from quantscope.analysis.device.probe import Change, Probe
+from quantscope.analysis.device.residual import Residual
+from quantscope.analysis.device.view import along
+from quantscope.core.arrays import Array
+from quantscope.model import operators
+from quantscope.traces.segment import Segment
+
+_PERCENTILES = (99.999, 99.99, 99.9, 99.5, 99.0)
+_SHARES = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2)
+_BASELINE_SAMPLES = 4
+
+
+def find_excuse(probe: Probe, residual: Residual, is_faulty: Callable[[Residual], bool]) -> str | None:
+    """What the compiler did, if replaying that too leaves no fault."""
+    weighted = [layer for layer in probe.segment.layers if layer.weight]
+    if len(weighted) == 1 and (clipped := _clipped_weights(probe, residual)) and not is_faulty(probe.residual(clipped)):
+        return "clipped weights"
+    if weighted and _is_bias_correction(probe, residual, is_faulty):
+        return "a corrected bias"
+    return None
+
+
+def _clipped_weights(probe: Probe, residual: Residual) -> Change | None:
+    """The clipping that fits the worst sample best, of those that touch at most 1% of the weights."""
+    layer = next(layer for layer in probe.segment.layers if layer.weight)
+    name, worst = str(layer.weight), int(np.argmax(residual.samples))
+    values = probe.network.graph.constants[name]
+    if name not in probe.segment.graph.constants:
+        return None
+
+    def clipped_to(limit: Array) -> Change:
+        weights = np.clip(values, -limit, limit).astype(np.float32)
+        return lambda _: {name: weights}
+
+    limits = list(_limits(np.abs(values), layer.weight_axis))
+    noises = [probe.residual(clipped_to(limit), range(worst, worst + 1)).noise for limit in limits]
+    return clipped_to(limits[int(np.argmin(noises))]) if min(noises) < residual.samples[worst] else None
+
+
+def _limits(sizes: Array, channel_axis: int | None) -> Iterator[Array]:
+    for axis in dict.fromkeys((None, channel_axis)):
+        others = tuple(other for other in range(sizes.ndim) if other != axis)
+        percentiles = np.percentile(sizes, _PERCENTILES, axis=others, keepdims=True)
+        yield from percentiles
+        largest = sizes.max(axis=others, keepdims=True)
+        yield from (np.maximum(share * largest, percentiles[-1]) for share in _SHARES)
+
+
+def _is_bias_correction(probe: Probe, residual: Residual, is_faulty: Callable[[Residual], bool]) -> bool:
+    """Such a correction also cancels the mean of the error that a layer inherits, so it can be as large as that."""
+    layer = probe.network.layer_of.get(probe.tensor)
+    if layer is None or layer.op not in operators.WEIGHTED or not probe.segment.sources:
+        return False
+    offsets, bias = residual.offsets, own_bias(probe.segment)
+    if bias:
+        values = probe.segment.graph.constants[bias]
+        corrected = (values + offsets.reshape(values.shape)).astype(np.float32)
+        rest = probe.residual(lambda _: {bias: corrected})
+    else:
+        rest = probe.residual(offsets=along(offsets, probe.axis, len(probe.network.shapes[probe.tensor])))
+    if is_faulty(rest):
+        return False
+    baseline, inherited = Segment(probe.network, [probe.tensor], ()), []
+    for position in probe.view.positions[:_BASELINE_SAMPLES]:
+        pair = probe.pair(position)
+        error = np.where(pair.valid, pair.replayed - baseline.run(probe.view.matched.feed(position))[probe.tensor], 0)
+        inherited.append(np.vdot(error, error))
+    return bool(residual.linear[0] @ offsets**2 / len(residual.samples) <= 2 * np.mean(inherited))

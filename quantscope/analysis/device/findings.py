@@ -1,0 +1,131 @@
+"""Words a trace's diagnosis as findings, worst first."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from quantscope.analysis.device.diagnosis import Diagnosis
+from quantscope.analysis.device.judge import Judgement
+from quantscope.analysis.device.symptoms import listing
+from quantscope.core.results import Finding, Row
+from quantscope.traces.layouts import squeezed
+from quantscope.traces.matched import MatchedTrace
+
+_LISTED_ENCODINGS = 5
+_DAMAGE_DB = 1.0
+
+
+def _decibels(value: float | None) -> str:
+    return "undefined" if value is None else f"{value:.1f} dB"
+
+
+def input_findings(diagnosis: Diagnosis, names: Mapping[str, str]) -> list[Finding]:
+    """At most one: wrong inputs are one mistake, however many layers read them."""
+    advice = "Until the inputs are the device's, the figures against the baseline mean nothing."
+    for tensor, position in _wrong_integer_inputs(diagnosis):
+        message = f"The device's {tensor!r} is not the inputs' on sample {diagnosis.matched.trace.samples[position]}."
+        return [Finding(kind="input_mismatch", severity="error", layer=None, message=f"{message} {advice}")]
+    for tensor, judgement in diagnosis.judgements.items():
+        if judgement.blame != "inputs" or is_only_dumped_wrong(diagnosis, tensor):
+            continue
+        samples = [diagnosis.matched.trace.samples[position] for position in judgement.excess.samples]
+        some = f" on sample(s) {listing(samples)}" if 0 < len(samples) < len(diagnosis.view.positions) else ""
+        cause = judgement.remark or "Most likely it had other samples, or other preprocessing."
+        if not judgement.remark and any(layer.weight for layer in diagnosis.segment(tensor).layers):
+            cause += " The trace has no copy of the input, so a fault up to this layer cannot be ruled out."
+        message = (
+            f"The device's first tensor does not follow from the given inputs{some}: it is at "
+            f"{_decibels(judgement.measured_db)} where quantization explains {_decibels(judgement.explained_db)}. "
+            f"{cause} {advice}"
+        )
+        return [Finding(kind="input_mismatch", severity="error", layer=names[tensor], message=message)]
+    return []
+
+
+def _wrong_integer_inputs(diagnosis: Diagnosis) -> Iterator[tuple[str, int]]:
+    matched = diagnosis.matched
+    for spec in matched.network.graph.inputs:
+        for position in (
+            range(len(matched.samples)) if spec.name in matched.matches.keys() - matched.cuts.keys() else ()
+        ):
+            held, given = matched.read(spec.name, position).dequantize(), matched.feed(position)[spec.name]
+            if squeezed(held.shape) != squeezed(given.shape) or not np.array_equal(held.ravel(), given.ravel()):
+                yield spec.name, position
+
+
+def is_only_dumped_wrong(diagnosis: Diagnosis, tensor: str) -> bool:
+    """Whether later layers computed as if the tensor were right."""
+    return any(tensor in judgement.bypasses for judgement in diagnosis.judgements.values())
+
+
+def fault_message(diagnosis: Diagnosis, tensor: str) -> str:
+    judgement, match = diagnosis.judgements[tensor], diagnosis.matched.matches[tensor]
+    layers = len(diagnosis.segment(tensor).layers)
+    parts = [
+        f"Computed from the device's own inputs, {match.entry.name!r} is at {_decibels(judgement.measured_db)} "
+        f"where quantization explains {_decibels(judgement.explained_db)}.",
+        judgement.remark or _where(diagnosis, judgement),
+    ]
+    if is_only_dumped_wrong(diagnosis, tensor):
+        parts.append(
+            "Later layers computed as if it were right, so suspect its recorded scale, its layout or a stale file."
+        )
+    if layers > 1:
+        parts.append(f"The trace lacks the tensors in between, so the fault is in one of this row's {layers} layers.")
+    if match.doubtful:
+        parts.append("The match is doubtful: confirm it with `map`.")
+    return " ".join(filter(None, parts))
+
+
+def _where(diagnosis: Diagnosis, judgement: Judgement) -> str | None:
+    excess = judgement.excess
+    if 0 < len(excess.samples) < len(diagnosis.view.positions) / 2:
+        return f"It shows on sample(s) {listing([diagnosis.matched.trace.samples[one] for one in excess.samples])}."
+    if excess.channels:
+        return f"The worst channels are {listing(excess.channels)}."
+    return f"It shows on the border ({listing(excess.edges)})." if excess.edges and not excess.whole else None
+
+
+def nonfinite_findings(diagnosis: Diagnosis, layers: Sequence[Row], outputs: Sequence[Row]) -> Iterator[Finding]:
+    """One for each tensor that has NaN or infinity although its inputs have none."""
+    matched = diagnosis.matched
+    rows = {row.tensor: row for row in (*outputs, *layers) if row.nonfinite_values}
+    reached: set[str] = set()
+    for tensor in matched.matches:
+        is_inherited = bool(reached) and not reached.isdisjoint(diagnosis.segment(tensor).sources)
+        if tensor in rows or is_inherited:
+            reached.add(tensor)
+        if tensor not in rows or is_inherited:
+            continue
+        message = (
+            f"The device's {rows[tensor].trace_name!r} holds {rows[tensor].nonfinite_values:,} NaN or infinite "
+            f"value(s) where the baseline has none. {_first_nonfinite(matched, tensor)} "
+            f"In all, {len(rows)} tensor(s) of the trace have some."
+        )
+        yield Finding(kind="nonfinite", severity="error", layer=rows[tensor].name, message=message)
+
+
+def _first_nonfinite(matched: MatchedTrace, tensor: str) -> str:
+    for position, sample in enumerate(matched.trace.samples):
+        values = matched.read(tensor, position).dequantize()
+        masks = np.isneginf(values) & (tensor in matched.network.mask_levels)
+        if len(places := np.argwhere(~np.isfinite(values) & ~masks)):
+            return f"The first is {values[tuple(places[0])]} at {places[0].tolist()} on sample {sample}."
+    return "All are minus infinity."
+
+
+def encoding_findings(diagnosis: Diagnosis, rows: Sequence[Row], scheme: str) -> Iterator[Finding]:
+    mismatches = diagnosis.expectation.mismatches if diagnosis.expectation else {}
+    wrong = [row for row in rows if row.tensor in mismatches]
+    is_general = len(wrong) > _LISTED_ENCODINGS
+    for row in wrong[:1] if is_general else wrong:
+        message = f"{mismatches[row.tensor]} Codes are not counted where encodings differ."
+        if is_general:
+            message = f"{len(wrong)} tensors are not encoded as in the scheme {scheme}; this is the first. {message}"
+        has_cost = any(
+            one.sqnr_db is not None and one.sqnr_db < (one.expected_sqnr_db or 0) - _DAMAGE_DB
+            for one in (wrong if is_general else [row])
+        )
+        yield Finding(
+            kind="encoding_mismatch", severity="error" if has_cost else "warning", layer=row.name, message=message
+        )

@@ -1,0 +1,133 @@
+"""Decides for each matched tensor whether quantization explains its error, and if not, whose fault it is."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from quantscope.analysis.device.coarse import Assumptions, Coarse
+from quantscope.analysis.device.excuses import find_excuse
+from quantscope.analysis.device.inputs import explain_inputs
+from quantscope.analysis.device.patterns import has_wrong_scale, lacks_bias, own_bias
+from quantscope.analysis.device.probe import WHOLE_MARGIN, Allowance, Excess, Probe, find_excess
+from quantscope.analysis.device.residual import Residual
+from quantscope.analysis.device.symptoms import find_symptom
+from quantscope.analysis.device.view import DeviceView
+from quantscope.core.statistics import decibels
+from quantscope.model import operators
+from quantscope.traces.segment import Segment
+
+# Under this, a first layer's result has nothing to do with the inputs.
+_UNRELATED_DB = 8.0
+_PLAUSIBLE_GAINS = (1 / 8, 8)
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """`measured_db` leaves saturation out, and `explained_db` is what quantization alone would make of it.
+
+    `remark` is the symptom of a fault, the slip in the inputs, or what excused a layer. `bypasses` are faulty
+    tensors that this layer evidently did not read as the trace has them. `worst` is a sample's position.
+    """
+
+    blame: Literal["device", "inputs"] | None
+    measured_db: float | None
+    explained_db: float | None
+    excess: Excess
+    worst: int
+    remark: str | None = None
+    bypasses: tuple[str, ...] = ()
+
+    @property
+    def is_blind(self) -> bool:
+        """Whether so much noise is allowed that a result of all zeros would pass."""
+        return self.blame is None and self.explained_db is not None and self.explained_db < 10 * np.log10(WHOLE_MARGIN)
+
+
+def judge_tensors(view: DeviceView, assumptions: Assumptions, cleared: Collection[str] = ()) -> dict[str, Judgement]:
+    """In execution order. Tensors in `cleared` are known to be right."""
+    judgements: dict[str, Judgement] = {}
+    # Faulty tensors, and those that only move their values, each with the faulty ones.
+    tainted: dict[str, tuple[str, ...]] = {}
+    for tensor in view.matched.cuts:
+        segment = Segment(view.network, [tensor], view.matched.cuts)
+        trial = _Trial(view, segment, assumptions)
+        origins = tuple(dict.fromkeys(origin for name in segment.sources for origin in tainted.get(name, ())))
+        if tensor in cleared or not trial.is_faulty(trial.residual):
+            judgements[tensor] = trial.judgement(None)
+        elif origins and (bypassing := _without(view, tensor, tainted, assumptions)):
+            judgements[tensor] = replace(bypassing, bypasses=origins)
+        else:
+            judgements[tensor] = trial.decide(any(one.blame == "inputs" for one in judgements.values()))
+        if judgements[tensor].blame:
+            tainted[tensor] = (tensor,)
+        elif origins and not judgements[tensor].bypasses and _only_moves(segment):
+            tainted[tensor] = origins
+    return judgements
+
+
+def _without(
+    view: DeviceView, tensor: str, tainted: Mapping[str, object], assumptions: Assumptions
+) -> Judgement | None:
+    """A layer is clear if it is right once its faulty inputs are computed anew. Then only their dump is wrong."""
+    trial = _Trial(view, Segment(view.network, [tensor], view.matched.cuts.keys() - tainted.keys()), assumptions)
+    judgement = trial.judgement(None)
+    return None if trial.is_faulty(trial.residual) or judgement.is_blind else judgement
+
+
+def _only_moves(segment: Segment) -> bool:
+    constants = segment.network.graph.constants
+    return all(
+        node.kind in operators.MOVES_DATA | {"Cast"} and node.inputs[0] not in constants for node in segment.nodes
+    )
+
+
+class _Trial:
+    def __init__(self, view: DeviceView, segment: Segment, assumptions: Assumptions) -> None:
+        self._segment = segment
+        self._probe = Probe(view, segment)
+        coarse = Coarse(view, segment, assumptions)
+        self._has_hidden_layers = bool(coarse.hidden)
+        self._knows_weights = segment.outputs[0] in assumptions.weights
+        self.residual: Residual
+        self._allowance: Allowance
+        self.residual, self._allowance = self._probe.measure(coarse)
+        self._excess = find_excess(self.residual, self._allowance)
+
+    def is_faulty(self, residual: Residual) -> bool:
+        if find_excess(residual, self._allowance) or self._lacks_bias(residual):
+            return True
+        # Saturation in a hidden layer shrinks values too.
+        return not self._has_hidden_layers and has_wrong_scale(residual, self._allowance)
+
+    def judgement(self, blame: Literal["device", "inputs"] | None, remark: str | None = None) -> Judgement:
+        residual = self.residual
+        measured, explained = (decibels(residual.signal, noise) for noise in (residual.noise, self._allowance.total))
+        return Judgement(blame, measured, explained, self._excess, int(np.argmax(residual.samples)), remark)
+
+    def decide(self, inputs_are_wrong: bool) -> Judgement:
+        """For a tensor that is faulty at first sight."""
+        probe, residual, segment = self._probe, self.residual, self._segment
+        if segment.model_inputs and (inputs_are_wrong or (_only_moves(segment) and not segment.sources)):
+            return self.judgement("inputs", None if inputs_are_wrong else self._slip())
+        may_be_excused = not self._lacks_bias(residual) and not self._knows_weights
+        if may_be_excused and (excuse := find_excuse(probe, residual, self.is_faulty)):
+            return self.judgement(None, excuse)
+        symptom = find_symptom(probe, residual, self._allowance, self._excess)
+        low, high = _PLAUSIBLE_GAINS
+        is_rescaled = residual.noise_from_gain > residual.noise / 2 and not low <= residual.gain <= high
+        if segment.model_inputs and (symptom is None or is_rescaled):
+            if slip := self._slip():
+                return self.judgement("inputs", slip)
+            signal = residual.signal / len(residual.samples)
+            if not segment.sources and (decibels(signal, max(residual.samples)) or 0) < _UNRELATED_DB:
+                return self.judgement("inputs")
+        return self.judgement("device", symptom)
+
+    def _slip(self) -> str | None:
+        return explain_inputs(self._probe, self.residual, self.is_faulty)
+
+    def _lacks_bias(self, residual: Residual) -> bool:
+        bias = own_bias(self._segment)
+        return bias is not None and lacks_bias(residual, self._segment.graph.constants[bias])

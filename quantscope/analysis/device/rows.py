@@ -1,0 +1,71 @@
+"""Turns a trace's statistics and diagnosis into a report's rows."""
+
+from collections.abc import Mapping
+
+from quantscope.analysis.comparison import RunStatistics
+from quantscope.analysis.device.diagnosis import Diagnosis
+from quantscope.analysis.rows import encoding_fields, figures, row_names
+from quantscope.core.results import Row
+from quantscope.core.statistics import ErrorStatistics
+from quantscope.traces.layouts import Layout
+from quantscope.traces.matched import MatchedTrace
+
+
+def trace_row_names(matched: MatchedTrace) -> dict[str, str]:
+    """A layer's output has the layer's name, and any other tensor its own."""
+    names = row_names(matched.network)
+    taken = set(names.values())
+    for tensor in (name for name in matched.matches if name not in names):
+        name = tensor
+        while name in taken:
+            name += "'"
+        taken.add(name)
+        names[tensor] = name
+    return names
+
+
+def trace_rows(
+    diagnosis: Diagnosis, statistics: RunStatistics, expected: RunStatistics | None
+) -> tuple[list[Row], list[Row]]:
+    """The rows of the layers and of the model's outputs. `expected` is the `expect` scheme on the same inputs."""
+    matched, network = diagnosis.matched, diagnosis.matched.network
+    names = trace_row_names(matched)
+    tallies = diagnosis.expectation.tallies if diagnosis.expectation else {}
+
+    def row(tensor: str, measured: ErrorStatistics, of_scheme: Mapping[str, ErrorStatistics]) -> Row:
+        match, held, segment = matched.matches[tensor], matched.read(tensor, 0), diagnosis.segment(tensor)
+        encoding, bits = match.entry.grid or held.encoding, diagnosis.view.bits(tensor)
+        is_integer = bool(encoding and encoding.is_integer)
+        layer, judgement = network.layer_of.get(tensor), diagnosis.judgements.get(tensor)
+        floats = {"float16": "fp16", "float32": "fp32"}.get(held.codes.dtype.name)
+        return Row(
+            name=names[tensor],
+            nodes=[name for node in segment.nodes for name, _ in node.sources if name],
+            op=layer.op if layer else segment.nodes[-1].op if segment.nodes else "Input",
+            tensor=tensor,
+            precision=f"int{encoding.bits}"
+            if encoding and is_integer
+            else f"int{bits}"
+            if match.entry.step
+            else floats,
+            arithmetic="integer" if is_integer or match.entry.step else "float",
+            dtype=held.codes.dtype.name,
+            **encoding_fields(encoding),
+            **figures(measured, tensor in network.data_dependent),
+            local_sqnr_db=statistics.local[tensor].sqnr_db if tensor in statistics.local else None,
+            trace_name=match.entry.name,
+            matched_by=match.matched_by,
+            doubtful=match.doubtful,
+            trace_layout=None if match.layout in (None, Layout()) else str(match.layout),
+            explained_sqnr_db=judgement.explained_db if judgement else None,
+            expected_sqnr_db=of_scheme[tensor].sqnr_db if tensor in of_scheme else None,
+            mismatched_codes=tallies[tensor].mismatched if tensor in tallies else None,
+        )
+
+    layers = [
+        row(name, statistics.layers[name], expected.layers if expected else {})
+        for name in matched.matches
+        if name in statistics.layers
+    ]
+    outputs = [row(name, one, expected.outputs if expected else {}) for name, one in statistics.outputs.items()]
+    return layers, outputs

@@ -1,0 +1,17 @@
+"""The result of matching."""
+
+from dataclasses import dataclass
+
+from quantscope.core.trace import TraceEntry
+from quantscope.core.trace_results import MatchedBy
+from quantscope.traces.layouts import Layout
+
+
+@dataclass(frozen=True)
+class Match:
+    """`layout` is None for an entry that is named after a tensor but cannot be read as its shape."""
+
+    entry: TraceEntry
+    layout: Layout | None
+    matched_by: MatchedBy
+    doubtful: bool = False

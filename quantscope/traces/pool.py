@@ -1,0 +1,158 @@
+"""The first sample of a trace's tensors, searchable by value."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from quantscope.core.arrays import Array, Shape
+from quantscope.core.statistics import left_out
+from quantscope.core.trace import Tensor, TraceEntry
+from quantscope.model.network import Network
+from quantscope.traces.layouts import Layout, layouts_between, squeezed
+
+# Scores stop here, so that two fits that differ only by float32's noise tie.
+PERFECT_DB = 100.0
+# A fit is this much less convincing if it needs a gain for each channel.
+_GAIN_PENALTY_DB = 3.0
+_MIN_VALUES_PER_GAIN = 16
+# Saturation earns at most this much, or a tensor would fit the output of the Relu after it as well as its own.
+_SATURATION_CREDIT_DB = 15.0
+_SKETCH_VALUES = 1024
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """How well an entry, read in one layout, agrees with a prediction. It decides matches and is never reported.
+
+    `values` are the entry's. `without_gain` are those divided by each channel's gain, if that fits much better.
+    `ceiling` is the score that rounding to the entry's encoding allows.
+    """
+
+    entry: TraceEntry
+    layout: Layout
+    score: float
+    ceiling: float
+    has_same_shape: bool
+    values: Array
+    without_gain: Array | None = None
+
+
+@dataclass
+class _Index:
+    """The entries that can be read as one shape, each with a short sketch of its values."""
+
+    options: list[tuple[TraceEntry, Layout]] = field(default_factory=list)
+    sketches: Array = field(default_factory=lambda: np.zeros((0, 0)))
+
+
+class Pool:
+    """`free` are the entries that no tensor has taken yet, in the trace's order."""
+
+    def __init__(self, network: Network, free: Iterable[TraceEntry]) -> None:
+        self._network = network
+        self._stored: dict[str, Tensor] = {}
+        self.free = {entry.name: entry for entry in free}
+        self._indexes: dict[Shape, _Index] = {}
+
+    def stored(self, entry: TraceEntry) -> Tensor:
+        if entry.name not in self._stored:
+            self._stored[entry.name] = entry.read(0)
+        return self._stored[entry.name]
+
+    def layouts(self, entry: TraceEntry, shape: Shape) -> tuple[Layout, ...]:
+        return layouts_between(self.stored(entry).codes.shape, shape, entry.layout)
+
+    def candidates(self, shape: Shape) -> list[TraceEntry]:
+        """The free entries that can be read as this shape, in the trace's order."""
+        entries = {entry.name: entry for entry, _ in self._index(shape).options if entry.name in self.free}
+        return list(entries.values())
+
+    def nearest(self, predicted: Array, count: int) -> list[TraceEntry]:
+        """The free entries whose sketches are most like the prediction's."""
+        index = self._index(predicted.shape)
+        found: dict[str, TraceEntry] = {}
+        for row in np.argsort(-(index.sketches @ _sketch(predicted)), kind="stable") if index.options else ():
+            entry = index.options[row][0]
+            if entry.name in self.free:
+                found[entry.name] = entry
+            if len(found) == count:
+                break
+        return list(found.values())
+
+    def fits(self, entry: TraceEntry, tensor: str, predicted: Array) -> list[Fit]:
+        """One for each layout, the likeliest first."""
+        return [self._fit(entry, layout, tensor, predicted) for layout in self.layouts(entry, predicted.shape)]
+
+    def fit(self, entry: TraceEntry, tensor: str, predicted: Array) -> Fit | None:
+        """In the likeliest layout, unless another is clearly the right one."""
+        fits = self.fits(entry, tensor, predicted)
+        if not fits:
+            return None
+        best = max(fits, key=lambda fit: fit.score)
+        return best if best.score > max(fits[0].score, 0) + 3 else fits[0]
+
+    def _fit(self, entry: TraceEntry, layout: Layout, tensor: str, predicted: Array) -> Fit:
+        stored = self.stored(entry)
+        held = layout.restore(stored, predicted.shape)
+        values = held.as_operand()
+        same_shape = squeezed(stored.codes.shape) == squeezed(predicted.shape) and layout == Layout()
+        wanted, actual = predicted.astype(np.float64), values.astype(np.float64)
+        for excluded in (left_out(predicted, self._network.mask_levels.get(tensor)), left_out(values, None)):
+            if excluded is not None:
+                wanted[excluded] = actual[excluded] = 0
+        score, ceiling = _decibels(wanted, actual), PERFECT_DB
+        if held.encoding and held.encoding.is_integer:
+            low, high = (
+                np.reshape(end, held.encoding.broadcast(wanted.ndim)[0].shape) for end in held.encoding.real_range
+            )
+            score = min(_decibels(np.clip(wanted, low, high), actual), score + _SATURATION_CREDIT_DB)
+            ceiling = _ratio(float(np.vdot(wanted, wanted)), wanted.size * float(np.mean(held.encoding.scale**2)) / 12)
+        if score < PERFECT_DB and (gain := _gain(wanted, actual, self._network.channel_axes.get(tensor))) is not None:
+            gained = _decibels(actual, wanted * gain) - _GAIN_PENALTY_DB
+            if gained > score:
+                without_gain = (values / np.where(gain > 0, gain, 1)).astype(np.float32)
+                return Fit(entry, layout, gained, ceiling, same_shape, values, without_gain)
+        return Fit(entry, layout, score, ceiling, same_shape, values)
+
+    def _index(self, shape: Shape) -> _Index:
+        if shape not in self._indexes:
+            options = [(entry, layout) for entry in self.free.values() for layout in self.layouts(entry, shape)]
+            sketches = [_sketch(layout.restore(self.stored(entry), shape).as_operand()) for entry, layout in options]
+            self._indexes[shape] = _Index(options, np.array(sketches))
+        return self._indexes[shape]
+
+
+def _ratio(signal: float, noise: float) -> float:
+    """Zero for a tensor of zeros, which would agree with any other such tensor."""
+    if not signal > 0:
+        return 0.0
+    return min(PERFECT_DB, 10 * (math.log10(signal) - math.log10(noise))) if noise else PERFECT_DB
+
+
+def _decibels(reference: Array, values: Array) -> float:
+    error = reference - values
+    return _ratio(float(np.vdot(reference, reference)), float(np.vdot(error, error)))
+
+
+def _gain(wanted: Array, actual: Array, axis: int | None) -> Array | None:
+    """The least-squares gain of each channel, or of the whole tensor if its channels are too short to tell."""
+    if wanted.size < _MIN_VALUES_PER_GAIN // 2:
+        return None
+    if axis is not None and wanted.size < _MIN_VALUES_PER_GAIN * wanted.shape[axis]:
+        axis = None
+    others = tuple(other for other in range(wanted.ndim) if other != axis)
+    power = (wanted * wanted).sum(others, keepdims=True)
+    return np.asarray(np.maximum((wanted * actual).sum(others, keepdims=True), 0) / np.where(power > 0, power, 1))
+
+
+def _sketch(values: Array) -> Array:
+    """A unit vector from fixed places of a tensor, compressed so that outliers, masks and gains do not rule it."""
+    flat = values.ravel()
+    if flat.size > _SKETCH_VALUES:
+        flat = flat[(np.arange(_SKETCH_VALUES) * 0.6180339887498949 % 1 * flat.size).astype(np.intp)]
+    flat = np.where(np.abs(flat) < 1e30, flat, 0).astype(np.float64)
+    flat = np.sign(flat) * np.sqrt(np.abs(flat))
+    flat -= flat.mean() if flat.size else 0
+    return np.asarray(flat / (np.linalg.norm(flat) or 1), np.float32)
