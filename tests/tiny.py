@@ -37,6 +37,7 @@ def config_for(model, arrays, schemes=None, **keys):
     return {
         "model": str(model),
         "engine": "onnxruntime",
+        "cache": False,
         "data": {"eval": {"arrays": str(data)}, "calibration": {"arrays": str(data)}},
         "schemes": schemes or {"int8": {"precision": "int8"}},
         "compare": {"samples": "all"},

@@ -2,19 +2,27 @@
 
 import copy
 import hashlib
+import os
 import sys
+import sysconfig
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from quantscope.core.errors import InputError, nearest
+from quantscope.core.files import Stamp, stamp
 
 # Users' code need not be thread-safe: only one call into it runs at a time.
 _LOCK = threading.RLock()
+# The thread that is inside users' code, and the folder of that code.
+_running: dict[int, Path] = {}
+# Each file that hooks have read, by the hook's folder, with its stamp at that time.
+_read: dict[Path, dict[Path, Stamp]] = {}
 
 
 def hook_file(reference: str) -> Path:
@@ -60,6 +68,9 @@ def user_code(reference: str, when: str) -> Iterator[None]:
         sys.dont_write_bytecode = True
         if added:
             sys.path = [folder, *sys.path]  # a new list, since another thread's import may be walking the old one
+        _watch_reads()
+        outer = dict(_running)
+        _running[threading.get_ident()] = file.parent
         try:
             yield
         except (Exception, SystemExit) as error:
@@ -68,9 +79,34 @@ def user_code(reference: str, when: str) -> Iterator[None]:
             name = reference.rpartition(":")[2]
             raise InputError(f"{_place(error, file)}: the hook {name} failed {when}: {cause}. Fix the hook.") from error
         finally:
+            _running.clear()
+            _running.update(outer)
             sys.dont_write_bytecode = no_bytecode
             if added:
                 sys.path = [entry for entry in sys.path if entry != folder]
+
+
+def files_read(references: Iterable[str]) -> dict[Path, Stamp]:
+    """The files, libraries aside, that these hooks and their neighbours have opened or imported through Python."""
+    with _LOCK:
+        folders = [_read.get(hook_file(reference).parent, {}) for reference in references]
+        return {path: stamped for files in folders for path, stamped in files.items()}
+
+
+@cache
+def _watch_reads() -> None:
+    libraries = (*{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}, "/proc", "/sys", "/dev")
+
+    def note(event: str, arguments: tuple[Any, ...]) -> None:
+        if event != "open" or (folder := _running.get(threading.get_ident())) is None:
+            return
+        name, _, flags = arguments
+        if not isinstance(name, int) and not flags & os.O_WRONLY:
+            path = Path(os.fsdecode(name)).absolute()
+            if path.is_file() and not any(map(path.is_relative_to, libraries)):
+                _read.setdefault(folder, {})[path] = stamp(path)
+
+    sys.addaudithook(note)
 
 
 def _load_module(file: Path, source: bytes) -> ModuleType:

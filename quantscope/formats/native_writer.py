@@ -2,9 +2,9 @@
 
 import json
 import re
-import threading
 import zipfile
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,40 +20,48 @@ def sample_name(index: int) -> str:
     return f"{index:04d}"
 
 
+@dataclass
+class Saved:
+    """What a manifest must say of the samples saved so far: each tensor's dtype, encoding and shapes."""
+
+    samples: list[int] = field(default_factory=list)
+    tensors: dict[str, tuple[str, Encoding | None, set[Shape]]] = field(default_factory=dict)
+
+    def merge(self, other: "Saved") -> None:
+        self.samples += other.samples
+        for name, (dtype, encoding, shapes) in other.tensors.items():
+            self.tensors.setdefault(name, (dtype, encoding, set()))[2].update(shapes)
+
+
 class TraceWriter:
-    """`add` may be called from several threads, in any order."""
+    """`add` may be called from any thread or process, in any order. `finish` takes its results, merged."""
 
     def __init__(self, folder: Path, names: Iterable[str]) -> None:
         self._folder = folder
         # The number keeps files apart whose tensors differ only in letter case or punctuation.
         self._files = {name: f"{number:04d}_{_file_safe(name)}.npy" for number, name in enumerate(dict.fromkeys(names))}
-        self._seen: dict[str, tuple[str, Encoding | None, set[Shape]]] = {}
-        self._samples: list[int] = []
-        self._lock = threading.Lock()
 
-    def add(self, index: int, tensors: Mapping[str, Tensor]) -> None:
+    def add(self, index: int, tensors: Mapping[str, Tensor]) -> Saved:
         folder = self._folder / sample_name(index)
-        folder.mkdir(parents=True)
+        folder.mkdir(parents=True, exist_ok=True)
+        saved = Saved([index])
         for name, file in self._files.items():
-            np.save(folder / file, np.asarray(tensors[name].codes, order="C"), allow_pickle=False)
-        with self._lock:
-            self._samples.append(index)
-            for name in self._files:
-                codes, encoding = tensors[name].codes, tensors[name].encoding
-                self._seen.setdefault(name, (codes.dtype.name, encoding, set()))[2].add(codes.shape)
+            codes = np.asarray(tensors[name].codes, order="C")
+            np.save(folder / file, codes, allow_pickle=False)
+            saved.tensors[name] = codes.dtype.name, tensors[name].encoding, {codes.shape}
+        return saved
 
-    def finish(self) -> None:
+    def finish(self, saved: Saved) -> None:
         manifest = {
             "format": "quantscope-trace",
             "version": 1,
             "producer": "quantscope",
-            "samples": [sample_name(index) for index in sorted(self._samples)],
-            "tensors": [self._entry(name) for name in self._files],
+            "samples": [sample_name(index) for index in sorted(saved.samples)],
+            "tensors": [self._entry(name, *saved.tensors[name]) for name in self._files],
         }
         (self._folder / "manifest.json").write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
 
-    def _entry(self, name: str) -> dict[str, Any]:
-        dtype, encoding, shapes = self._seen[name]
+    def _entry(self, name: str, dtype: str, encoding: Encoding | None, shapes: set[Shape]) -> dict[str, Any]:
         entry = {"name": name, "file": "{sample}/" + self._files[name], "dtype": dtype, "shape": _common(shapes)}
         if encoding is None or not encoding.is_integer:
             return entry

@@ -1,6 +1,7 @@
 """The streaming pass: each sample is decoded once, and goes through the baseline and every scheme."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -12,13 +13,15 @@ from quantscope.analysis.baseline import Baseline
 from quantscope.analysis.comparison import Comparer, RunStatistics
 from quantscope.core.arrays import Array
 from quantscope.core.config.root import BASELINE, Compare
+from quantscope.core.memory import Checkpoint, Memory
 from quantscope.core.sample import Sample
 from quantscope.core.shards import map_shards
 from quantscope.core.statistics import Tolerance
 from quantscope.core.trace import Frame, Tensor
 from quantscope.engines.base import Engine
-from quantscope.formats.native_writer import TraceWriter
+from quantscope.formats.native_writer import Saved, TraceWriter
 from quantscope.metrics import Scorer
+from quantscope.pipeline.baseline_outputs import BaselineOutputs
 from quantscope.quant.plan import Plan
 
 
@@ -30,6 +33,10 @@ class Measurements:
     records: dict[str, list[Any]]
     # Samples on which the baseline's own outputs hold NaN.
     undefined: list[str] = field(default_factory=list)
+    # What went into each run's trace folder.
+    saved: dict[str, Saved] = field(default_factory=lambda: defaultdict(Saved))
+    # A shard's baseline outputs by position, on their way to the cache. They are not merged.
+    baseline_outputs: dict[int, dict[str, Array]] = field(default_factory=dict)
 
     @classmethod
     def empty(cls, runs: Sequence[str]) -> "Measurements":
@@ -40,6 +47,8 @@ class Measurements:
             self.statistics[name].merge(statistics)
         for name, records in other.records.items():
             self.records[name] += records
+        for name, saved in other.saved.items():
+            self.saved[name].merge(saved)
         self.undefined += other.undefined
 
 
@@ -90,35 +99,69 @@ class Measurer:
             }
             self._writers[BASELINE] = TraceWriter(traces / BASELINE, baseline.names)
 
-    def measure(self, samples: Sequence[Sample], progress: bool) -> Measurements:
+    def measure(
+        self, samples: Sequence[Sample], progress: bool, checkpoints: Memory, outputs: BaselineOutputs
+    ) -> Measurements:
+        """Progress is saved in `checkpoints` now and then, so that a pass that was killed goes on from there."""
         compared = compared_count(self._compare, len(samples))
-        total = Measurements.empty(list(self._engines))
-        phases = [("comparing layers", range(compared), True), ("evaluating", range(compared, len(samples)), False)]
         if not self._engines and not self._traces:  # only the baseline's metrics can be wanted
-            phases = [("evaluating", range(len(samples)), False)] if self._scorer.metrics else []
-        for label, positions, traced in phases:
-            for shard in map_shards(partial(self._shard, samples, traced), positions, label if progress else None):
-                total.merge(shard)
-            self._comparer.release()
-        for writer in self._writers.values():
-            writer.finish()
+            compared, samples = 0, samples if self._scorer.metrics else ()
+        # Traces do not outlive a killed run, so their samples cannot be skipped.
+        layers = Checkpoint(Memory() if self._traces else checkpoints.given("layers"))
+        rest = Checkpoint(checkpoints.given("outputs"))
+
+        work = partial(self._shard, samples, None)
+        total = self._fold(work, range(compared), layers, "comparing layers" if progress else None, outputs)
+        self._comparer.release()
+        for name, writer in self._writers.items():
+            writer.finish(total.saved[name])
+        work = partial(self._shard, samples, outputs)
+        total.merge(self._fold(work, range(compared, len(samples)), rest, "evaluating" if progress else None, outputs))
+        outputs.finish(len(samples) - compared)
+        layers.discard()
+        rest.discard()
         return total
 
-    def _shard(self, samples: Sequence[Sample], traced: bool, positions: range) -> Measurements:
+    def _fold(
+        self,
+        work: Callable[[range], Measurements],
+        positions: range,
+        checkpoint: Checkpoint,
+        label: str | None,
+        outputs: BaselineOutputs,
+    ) -> Measurements:
+        total = Measurements.empty(list(self._engines))
+        done, saved = checkpoint.resume()
+        if saved:
+            total.merge(saved)
+        for shard in map_shards(work, positions[done:], label):
+            outputs.add(shard.baseline_outputs)
+            total.merge(shard)
+            checkpoint.offer(len(total.records[BASELINE]), total)
+        return total
+
+    def _shard(self, samples: Sequence[Sample], outputs: BaselineOutputs | None, positions: range) -> Measurements:
+        """Without `outputs`, every layer is compared."""
         shard = Measurements.empty(list(self._engines))
         for position in positions:
-            self._add_sample(shard, samples[position], traced)
+            sample = samples[position]
+            reference = outputs.get(position) if outputs else None
+            if reference is None:
+                reference = self._baseline.run(sample, traced=outputs is None)
+            if outputs and outputs.is_collecting:
+                shard.baseline_outputs[position] = reference
+            self._add_sample(shard, sample, reference, traced=outputs is None)
         return shard
 
-    def _add_sample(self, shard: Measurements, sample: Sample, traced: bool) -> None:
+    def _add_sample(self, shard: Measurements, sample: Sample, reference: Mapping[str, Array], traced: bool) -> None:
         names = self._baseline.model.graph.outputs
-        reference = self._baseline.run(sample, traced)
         if any(reference[name].dtype.kind == "f" and np.isnan(reference[name]).any() for name in names):
             shard.undefined.append(sample.id)
         expected = self._scorer.predict(first_item({name: reference[name] for name in names}, sample), sample)
         shard.records[BASELINE].append(self._scorer.score(expected, expected, sample))
         if traced and self._traces:
-            self._writers[BASELINE].add(sample.index, {name: Tensor.plain(value) for name, value in reference.items()})
+            tensors = {name: Tensor.plain(value) for name, value in reference.items()}
+            shard.saved[BASELINE].merge(self._writers[BASELINE].add(sample.index, tensors))
 
         for run, engine in self._engines.items():
             frame = self._plans[run].in_baseline_units(engine.run(sample.inputs, traced))
@@ -126,6 +169,6 @@ class Measurer:
             if traced:
                 self._comparer.add_layers(shard.statistics[run], frame, reference, sample.inputs)
             if traced and self._traces:
-                self._writers[run].add(sample.index, frame.tensors)
+                shard.saved[run].merge(self._writers[run].add(sample.index, frame.tensors))
             outputs = first_item({name: _as_scored(frame, name, reference[name]) for name in names}, sample)
             shard.records[run].append(self._scorer.score(self._scorer.predict(outputs, sample), expected, sample))

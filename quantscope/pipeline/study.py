@@ -11,6 +11,8 @@ from quantscope.core.arrays import Shape
 from quantscope.core.config.root import Config
 from quantscope.core.config.scheme import Scheme
 from quantscope.core.errors import InputError, nearest
+from quantscope.core.files import FileHashes
+from quantscope.core.memory import Memory, RememberedSamples
 from quantscope.core.sample import Sample
 from quantscope.core.target import Target, load_target
 from quantscope.data import Dataset, Splits, open_splits
@@ -18,7 +20,8 @@ from quantscope.engines.choose import choose_engine, require_tvm
 from quantscope.model.load import Model, load_model
 from quantscope.model.network import Network, build_network
 from quantscope.model.passes.qdq import Recorded
-from quantscope.quant.imported import import_encodings
+from quantscope.pipeline.recall import Recall
+from quantscope.quant.imported import apply_tidl_options, import_encodings
 from quantscope.quant.plan import Plan
 from quantscope.quant.schemes import ResolvedScheme, plan_schemes
 from quantscope.quant.settings import resolve_settings
@@ -27,10 +30,11 @@ _VERIFIED_SAMPLES = 2
 _ASKED_FOR = "the config asks for it"
 
 
-class Prepared(Sequence[Sample]):
+class Prepared(RememberedSamples):
     """A data set's samples as the normalized graph takes them."""
 
-    def __init__(self, dataset: Dataset, model: Model) -> None:
+    def __init__(self, dataset: Dataset, model: Model, memory: Memory | None = None) -> None:
+        self.memory = memory or Memory()
         self.dataset = dataset
         self._model = model
 
@@ -56,6 +60,11 @@ class Subject:
     network: Network
     reference: Network | None
     warnings: tuple[str, ...]
+    reference_files: tuple[Path, ...] = ()
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return (*self.model.files, *self.reference_files)
 
     @property
     def baseline_is_fp32(self) -> bool:
@@ -71,6 +80,7 @@ class Study:
     target: Target
     subject: Subject
     splits: Splits
+    recall: Recall
     _imported: dict[str, tuple[Recorded, tuple[str, ...]]] = field(default_factory=dict, init=False)
 
     @property
@@ -80,9 +90,10 @@ class Study:
     def prepared(self, dataset: Dataset) -> Prepared:
         return Prepared(dataset, self.subject.model)
 
-    @property
+    @cached_property
     def calibration(self) -> Sequence[Sample]:
-        return () if self.splits.calibration is None else self.prepared(self.splits.calibration)
+        dataset = self.splits.calibration
+        return () if dataset is None else Prepared(dataset, self.subject.model, self.recall.calibration)
 
     def scheme(self, name: str | None) -> tuple[str, Scheme]:
         """The scheme that `--scheme` names; without a name, the config's only one."""
@@ -101,11 +112,14 @@ class Study:
     def resolve(self, name: str, scheme: Scheme) -> ResolvedScheme:
         """Check a scheme against the model, the target and the data. It runs nothing."""
         where = f"schemes.{name}"
-        settings = resolve_settings(scheme, self.network, self.target, where)
+        target, taken = self.target, list[str]()
+        if scheme.tidl_options:
+            scheme, target, taken = apply_tidl_options(scheme, scheme.tidl_options, self.network, target, where)
+        settings = resolve_settings(scheme, self.network, target, where)
         if not self.calibration and any(layer.is_calibrated for layer in settings.values()):
             raise InputError(f"{where} needs calibration data. Name a data set as `data.calibration`.")
         recorded, notes = self._recorded(scheme, where)
-        return ResolvedScheme(scheme, settings, recorded, notes)
+        return ResolvedScheme(scheme, settings, recorded, (*taken, *notes), target)
 
     def plans(self, schemes: Mapping[str, Scheme], progress: bool = False) -> dict[str, Plan]:
         resolved = {name: self.resolve(name, scheme) for name, scheme in schemes.items()}
@@ -155,10 +169,12 @@ class Study:
 
 
 def open_study(config: Config) -> Study:
+    hashes = FileHashes()
     target = load_target(config.target)
     model = load_model(config.model.path, config.model.shapes)
     splits = open_splits(config.data, model.inputs, config.seed)
-    return Study(config, target, open_subject(config, model, target, splits.eval), splits)
+    subject = open_subject(config, model, target, splits.eval)
+    return Study(config, target, subject, splits, Recall(config, target, subject.files, splits, hashes))
 
 
 def open_subject(config: Config, model: Model, target: Target, samples: Dataset) -> Subject:
@@ -182,4 +198,5 @@ def open_subject(config: Config, model: Model, target: Target, samples: Dataset)
     names = pair_names([spec.name for spec in model.inputs], [spec.name for spec in parent.inputs], "inputs")
     feeds = {sample: {names[name]: values for name, values in feed.items()} for sample, feed in feeds.items()}
     parent = parent.verified(feeds)
-    return Subject(model, network, build_network(parent, target, parent.prepare(feeds[first[0].id])), parent.warnings)
+    reference = build_network(parent, target, parent.prepare(feeds[first[0].id]))
+    return Subject(model, network, reference, parent.warnings, parent.files)

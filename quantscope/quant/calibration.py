@@ -2,12 +2,13 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import numpy as np
 
 from quantscope.core.arrays import Array, Feed
 from quantscope.core.distribution import Distribution, Histogram
+from quantscope.core.memory import memory_of
 from quantscope.core.sample import Sample
 from quantscope.core.shards import map_shards
 from quantscope.model.network import Network
@@ -54,10 +55,13 @@ def observe(
     label: str | None = None,
 ) -> Observations:
     """One pass over `samples`. `floors` are the lowest values that some of the model's inputs can hold."""
-    runner = Runner(network.graph.extract(tensors))
-    axes = network.channel_axes
+    graph, axes = network.graph.extract(tensors), network.channel_axes
     summed = [(layer.nodes[0].inputs[0], axis) for layer in network.layers if (axis := input_axis(layer, network)) >= 0]
     wanted = [key for key in (*((name, axes[name]) for name in tensors), *summed) if moments and key[0] in tensors]
+    memory = memory_of(samples).given(graph, axes, sorted(histograms), wanted, floors)
+    if remembered := memory.recall():
+        return cast(Observations, remembered)
+    runner = Runner(graph)
 
     def empty() -> Observations:
         distributions = {name: Distribution(Histogram() if name in histograms else None) for name in tensors}
@@ -80,6 +84,7 @@ def observe(
             total.distributions[name].merge(distribution)
         for key, sums in shard.moments.items():
             total.moments[key].merge(sums)
+    memory.keep(total)
     return total
 
 

@@ -8,17 +8,14 @@ from quantscope.core.encoding import Encoding
 from quantscope.quant.plan import LayerPlan, Plan
 
 
-def encodings_json(plans: Mapping[str, Plan]) -> str:
-    """Plans by scheme name. Each tensor has a line of its own, however many channels it has."""
-    schemes = {
-        name: {
-            "target": plan.target.name,
-            "plan_hash": plan.hash,
-            "layers": {planned.layer.name: _describe_layer(planned, plan) for planned in plan.layers},
-        }
-        for name, plan in plans.items()
-    }
-    return _indented({"format": "quantscope-encodings", "version": 1, "schemes": schemes}, depth=0) + "\n"
+def encodings_json(schemes: Mapping[str, dict[str, Any]]) -> str:
+    """Described plans by scheme name. Each tensor has a line of its own, however many channels it has."""
+    return _indented({"format": "quantscope-encodings", "version": 1, "schemes": dict(schemes)}, depth=0) + "\n"
+
+
+def describe_plan(plan: Plan) -> dict[str, Any]:
+    layers = {planned.layer.name: _describe_layer(planned, plan) for planned in plan.layers}
+    return {"target": plan.target.name, "plan_hash": plan.hash, "layers": layers}
 
 
 def _describe_layer(planned: LayerPlan, plan: Plan) -> dict[str, Any]:

@@ -74,6 +74,7 @@ class Config(Section):
     tune: TuneGoal | None = None
     save_traces: bool = False
     thumbnails: bool = True
+    cache: bool = True
     output: AnyPath | None = None
 
     @field_validator("target")

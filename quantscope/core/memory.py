@@ -1,0 +1,110 @@
+"""Remembers the results of pure stages from one command to the next."""
+
+import hashlib
+import platform
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any, Self
+
+from quantscope.core import codec
+from quantscope.core.cache import Cache
+from quantscope.core.sample import Sample
+
+CHECKPOINT_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A place in the cache, named by everything that its value depends on. `Memory()` remembers nothing.
+
+    `conditions` are checked before each write. They say whether the inputs are still those that the key describes.
+    """
+
+    store: Cache | None = None
+    key: str = ""
+    conditions: tuple[Callable[[], bool], ...] = ()
+
+    def __bool__(self) -> bool:
+        return self.store is not None
+
+    def given(self, *inputs: object) -> Self:
+        """The place for what depends on these inputs too."""
+        return replace(self, key=fingerprint(self.key, inputs)) if self else self
+
+    def requiring(self, *conditions: Callable[[], bool]) -> Self:
+        return replace(self, conditions=tuple(dict.fromkeys((*self.conditions, *conditions))))
+
+    def recall(self) -> Any:
+        """None if nothing is there."""
+        payload = self.store.read(self.key) if self.store else None
+        return None if payload is None else codec.from_bytes(payload)
+
+    def keep(self, value: object) -> None:
+        if self.store and all(holds() for holds in self.conditions):
+            self.store.write(self.key, codec.to_bytes(value))
+
+    def forget(self) -> None:
+        if self.store:
+            self.store.remove(self.key)
+
+
+class Checkpoint:
+    """The running total of a long pass. It is saved now and then, so that saving takes a small share of the time."""
+
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+        self._due = time.monotonic() + CHECKPOINT_SECONDS
+
+    def resume(self) -> tuple[int, Any]:
+        """How many samples were done, and their total; (0, None) at first."""
+        return self._memory.recall() or (0, None)
+
+    def offer(self, done: int, total: object) -> None:
+        if self._memory and (now := time.monotonic()) >= self._due:
+            self._memory.keep((done, total))
+            self._due = now + max(CHECKPOINT_SECONDS, 30 * (time.monotonic() - now))
+
+    def discard(self) -> None:
+        self._memory.forget()
+
+
+class RememberedSamples(Sequence[Sample]):
+    """Samples that come with a place for what is computed from them."""
+
+    memory = Memory()
+
+
+def memory_of(samples: Sequence[Sample]) -> Memory:
+    return samples.memory if isinstance(samples, RememberedSamples) else Memory()
+
+
+def fingerprint(*values: object) -> str:
+    digest = hashlib.sha256()
+    for piece in codec.encode(values):
+        digest.update(piece)
+    return digest.hexdigest()
+
+
+@cache
+def environment() -> str:
+    """A fingerprint of quantscope's own files, every installed package's version, and the processor."""
+    package = Path(__file__).parents[1]
+    files = sorted(path for path in package.rglob("*") if path.suffix in (".py", ".yaml"))
+    installed = sorted(path.name for folder in sys.path if folder for path in Path(folder).glob("*.*-info"))
+    return fingerprint(
+        [hashlib.sha256(path.read_bytes()).hexdigest() for path in files], installed, sys.version, _processor()
+    )
+
+
+def _processor() -> list[str]:
+    """Float sums depend on the vector width, and a home folder may be shared by several machines."""
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else [f"model name: {platform.node()}"]
+    return [
+        platform.machine(),
+        *sorted({line for line in lines if line.startswith(("flags", "Features", "model name"))}),
+    ]

@@ -1,0 +1,65 @@
+"""The baseline's outputs on the evaluation set, kept so that a changed scheme needs no second fp32 pass."""
+
+import secrets
+import threading
+from collections.abc import Mapping
+from dataclasses import replace
+
+from quantscope.core.arrays import Array
+from quantscope.core.memory import Memory
+
+_CHUNK_SAMPLES = 64
+_MAX_BYTES = 2**29
+
+Chunk = dict[int, dict[str, Array]]
+
+
+class BaselineOutputs:
+    """They are saved in chunks under a new random name, which is published only once all are there.
+
+    Outputs that would take more than 512 MB, such as a segmentation model's, are not kept.
+    """
+
+    def __init__(self, memory: Memory, total_bytes: int) -> None:
+        self._index = memory
+        self._name: str | None = memory.recall()
+        self.is_collecting = bool(memory) and self._name is None and total_bytes <= _MAX_BYTES
+        if self.is_collecting:
+            self._name = secrets.token_hex(16)
+        self._chunks = replace(memory, conditions=()).given(self._name) if self._name else Memory()
+        self._loaded: dict[int, Chunk] = {}
+        self._pending: Chunk = {}
+        self._count = 0
+        self._lock = threading.Lock()
+
+    def get(self, position: int) -> dict[str, Array] | None:
+        if self.is_collecting or not self._chunks:
+            return None
+        number = position // _CHUNK_SAMPLES
+        with self._lock:
+            if number not in self._loaded:
+                # Threads work on neighbouring shards, so the chunk before may still be wanted.
+                self._loaded = {key: chunk for key, chunk in self._loaded.items() if key == number - 1}
+                self._loaded[number] = self._chunks.given(number).recall() or {}
+                if not self._loaded[number]:  # damaged or dropped: the next pass collects them anew
+                    self._index.forget()
+            return self._loaded[number].get(position)
+
+    def add(self, outputs: Mapping[int, dict[str, Array]]) -> None:
+        """Positions come in rising order."""
+        for position, values in outputs.items():
+            if position % _CHUNK_SAMPLES == 0:
+                self._flush()
+            self._pending[position] = values
+            self._count += 1
+
+    def finish(self, expected: int) -> None:
+        """A pass that went on from a checkpoint has not seen all samples, and publishes nothing."""
+        self._flush()
+        if self.is_collecting and self._count == expected:
+            self._index.keep(self._name)
+
+    def _flush(self) -> None:
+        if self._pending:
+            self._chunks.given(next(iter(self._pending)) // _CHUNK_SAMPLES).keep(self._pending)
+            self._pending = {}

@@ -1,0 +1,129 @@
+"""Spells out what each cached stage depends on. Where that cannot be known, nothing is cached."""
+
+import os
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from quantscope.core.cache import Cache, warn_not_cached
+from quantscope.core.config.data import Source
+from quantscope.core.config.root import Config
+from quantscope.core.config.scheme import Scheme
+from quantscope.core.files import FileHashes, stamp
+from quantscope.core.hooks import files_read, hook_file
+from quantscope.core.memory import Memory, environment, fingerprint
+from quantscope.core.target import Target
+from quantscope.data import Dataset, Splits
+
+_SETTINGS_WITHOUT_EFFECT = ("QUANTSCOPE_THREADS", "QUANTSCOPE_DEBUG", "QUANTSCOPE_TESTDATA")
+
+
+class Recall:
+    """The places in the cache for one config. Ask for them after its hooks have run once, so that their files count."""
+
+    def __init__(
+        self, config: Config, target: Target, model_files: Sequence[Path], splits: Splits, hashes: FileHashes
+    ) -> None:
+        self._config = config
+        self._target = target
+        self._model_files = model_files
+        self._splits = splits
+        self.hashes = hashes
+        self._store = Cache.named("results") if config.cache else None
+
+    @cached_property
+    def calibration(self) -> Memory:
+        data = self._config.data
+        source = data.calibration if isinstance(data.calibration, Source) else data.eval
+        return self._with_data(self._model, source, self._splits.calibration)
+
+    @cached_property
+    def baseline_outputs(self) -> Memory:
+        # The compared samples run in another session, whose float sums may differ in the last bit.
+        memory = self._with_data(self._model, self._config.data.eval, self._splits.eval)
+        return memory.given("outputs", self._config.compare.samples)
+
+    @cached_property
+    def baseline(self) -> Memory:
+        config = self._config
+        memory = self.baseline_outputs.given(config.metrics, config.postprocess)
+        return self._with_hooks(memory, [*filter(None, [config.postprocess]), *(m for m in config.metrics if ":" in m)])
+
+    def scheme(self, scheme: Scheme) -> Memory:
+        config = self._config
+        # A compiler pass of the user's runs in another process, where the files that it reads go unseen.
+        if not (self.baseline and self.calibration) or ".py:" in str(scheme.model_dump().get("compile")):
+            return Memory()
+        encodings = self.hashes[Path(scheme.encodings)] if scheme.encodings not in (None, "model") else None
+        settings = (scheme.model_dump_json(), config.engine, config.compare.model_dump_json(), config.seed)
+        return self.baseline.given(self.calibration.key, settings, encodings).requiring(*self.calibration.conditions)
+
+    def tidy(self) -> None:
+        if self._store:
+            self._store.drop_unused()
+            if self._store.failure:
+                warn_not_cached("Results", self._store.failure)
+
+    @cached_property
+    def _model(self) -> Memory:
+        if self._store is None:
+            return Memory()
+        variables = {key: value for key, value in sorted(os.environ.items()) if key.startswith("QUANTSCOPE_")}
+        return Memory(self._store, environment(), (self.hashes.unchanged,)).given(
+            [self.hashes[path] for path in self._model_files],
+            self._config.model.shapes,
+            self._target.model_dump_json(),
+            {key: value for key, value in variables.items() if key not in _SETTINGS_WITHOUT_EFFECT},
+        )
+
+    def _with_data(self, memory: Memory, source: Source, dataset: Dataset | None) -> Memory:
+        if not memory or dataset is None:
+            return memory
+        # Calibration images may take their preprocessing from the evaluation set.
+        sources = (source, self._config.data.eval)
+        memory = memory.given([one.model_dump_json(exclude={"limit"}) for one in sources], dataset.indices)
+        if source.python:
+            # The function may read anything, so only its results can vouch for it, and only a list is quick to read.
+            content = _content(dataset) if dataset.reader.cheap else None
+            return memory.given(content) if content else Memory()
+        memory = memory.given(fingerprint(list(self._listing(dataset))))
+        return self._with_hooks(memory, [one.preprocess for one in sources if isinstance(one.preprocess, str)])
+
+    def _listing(self, dataset: Dataset) -> Iterator[Any]:
+        """Class ids, and a file's place in the order, depend on other files than those in use."""
+        yield [(str(path), self.hashes[path]) for path in dataset.files()]
+        yield [str(dataset.reader.file(index)) for index in dataset.indices]
+        yield dataset.class_names, repr(dataset.listed_labels())
+
+    def _with_hooks(self, memory: Memory, references: Sequence[str]) -> Memory:
+        if not memory or not references:
+            return memory
+        read = files_read(references)
+        if any(stamp(path) != stamped for path, stamped in read.items()):  # a hook still holds its old content
+            return Memory()
+        files = sorted({*read, *map(hook_file, references)} - self._sample_files)
+        known = frozenset(files) | self._sample_files
+        memory = memory.given([(str(path), self.hashes[path]) for path in files])
+        return memory.requiring(partial(_reads_only, references, known))
+
+    @cached_property
+    def _sample_files(self) -> frozenset[Path]:
+        """A hook may open its sample's file. Those files are in the key already."""
+        datasets = [dataset for dataset in (self._splits.eval, self._splits.calibration) if dataset is not None]
+        return frozenset(dataset.reader.file(index) for dataset in datasets for index in dataset.indices)
+
+
+def _reads_only(references: Sequence[str], known: frozenset[Path]) -> bool:
+    return known.issuperset(files_read(references))
+
+
+def _content(dataset: Dataset) -> str | None:
+    """None if a label is an object of the user's own, whose content cannot be read."""
+    digest = ""
+    for sample in dataset:
+        try:
+            digest = fingerprint(digest, sample)
+        except TypeError:
+            return None
+    return digest

@@ -1,0 +1,131 @@
+"""Runs a config's schemes, or takes their results from the cache."""
+
+import math
+import sys
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from quantscope.analysis.details import plot_arrays
+from quantscope.analysis.rows import scheme_rows
+from quantscope.core.arrays import Array
+from quantscope.core.config.root import BASELINE
+from quantscope.core.memory import Memory
+from quantscope.core.results import FloatNode, Run
+from quantscope.engines.base import Engine
+from quantscope.engines.choose import open_engine
+from quantscope.formats.native_writer import save_inputs
+from quantscope.metrics import Scorer
+from quantscope.pipeline.baseline_outputs import BaselineOutputs
+from quantscope.pipeline.measure import Measurements, Measurer, compared_count
+from quantscope.pipeline.study import Study
+from quantscope.quant import cost
+from quantscope.quant.encodings_file import describe_plan
+from quantscope.quant.plan import Plan
+from quantscope.report.save import RunLog
+
+
+@dataclass(frozen=True)
+class BaselineResult:
+    """`undefined` are the samples on which its outputs hold NaN. `details` go into `details.npz`."""
+
+    metrics: dict[str, float | None]
+    near_chance: str | None
+    undefined: list[str]
+    details: dict[str, Array]
+
+
+@dataclass(frozen=True)
+class SchemeResult:
+    """`encodings` is its part of `encodings.json`."""
+
+    run: Run
+    details: dict[str, Array]
+    encodings: dict[str, Any]
+
+
+def run_schemes(
+    study: Study, scorer: Scorer, traces: Path | None, log: RunLog, progress: bool
+) -> tuple[BaselineResult, dict[str, SchemeResult], dict[str, Plan]]:
+    """The plans are those that had to be made: of schemes that were not in the cache, or that a trace expects."""
+    config, recall = study.config, study.recall
+    places = {name: recall.scheme(scheme).given(name) for name, scheme in config.schemes.items()}
+    results = {name: None if traces else place.recall() for name, place in places.items()}
+    missing = [name for name, result in results.items() if result is None]
+    if progress and len(missing) < len(results):
+        print(f"From the cache: {', '.join(name for name in results if name not in missing)}", file=sys.stderr)
+    wanted = {*missing, *(trace.expect for trace in config.traces.values())}
+    plans = study.plans({name: scheme for name, scheme in config.schemes.items() if name in wanted}, progress)
+    log.lap("calibrate")
+
+    baseline = recall.baseline.recall()
+    if missing or traces or baseline is None:
+        checkpoints = recall.baseline.given("unfinished", [places[name].key for name in missing])
+        for name in missing:
+            checkpoints = checkpoints.requiring(*places[name].conditions) if places[name] else Memory()
+        baseline, measured = _measure(
+            study, {name: plans[name] for name in missing}, scorer, traces, checkpoints, progress
+        )
+        if missing or scorer.metrics:  # otherwise there was no pass
+            recall.baseline.keep(baseline)
+        for name, result in measured.items():
+            places[name].keep(result)
+        results |= measured
+    recall.tidy()
+    return baseline, {name: result for name, result in results.items() if result}, plans
+
+
+def _measure(
+    study: Study, plans: Mapping[str, Plan], scorer: Scorer, traces: Path | None, checkpoints: Memory, progress: bool
+) -> tuple[BaselineResult, dict[str, SchemeResult]]:
+    config, samples, network = study.config, study.splits.eval, study.network
+    output_bytes = sum(
+        math.prod(network.shapes[name]) * network.dtypes[name].itemsize for name in network.graph.outputs
+    )
+    outputs = BaselineOutputs(study.recall.baseline_outputs if plans else Memory(), output_bytes * len(samples))
+    with ExitStack() as stack:
+        baseline = stack.enter_context(closing(study.subject.baseline()))
+        engines = {
+            name: stack.enter_context(closing(open_engine(study.engine_for(config.schemes[name])[0], plan)))
+            for name, plan in plans.items()
+        }
+        measurer = Measurer(baseline, plans, engines, scorer, config.compare, traces)
+        measured = measurer.measure(study.prepared(samples), progress, checkpoints, outputs)
+    if traces:
+        for position in range(compared_count(config.compare, len(samples))):
+            save_inputs(traces / BASELINE / "inputs", samples[position])
+
+    results = {}
+    for name, plan in plans.items():
+        statistics = measured.statistics[name]
+        details = _records(name, measured, scorer) | plot_arrays(name, statistics.plots, statistics.layers)
+        run = _describe(study, name, plan, engines[name], measured, scorer)
+        results[name] = SchemeResult(run, details, describe_plan(plan))
+    records, details = measured.records[BASELINE], _records(BASELINE, measured, scorer)
+    return BaselineResult(scorer.values(records), scorer.near_chance(records), measured.undefined, details), results
+
+
+def _records(run: str, measured: Measurements, scorer: Scorer) -> dict[str, Array]:
+    return {f"{run}/metrics/{key}": values for key, values in scorer.to_arrays(measured.records[run]).items()}
+
+
+def _describe(study: Study, name: str, plan: Plan, engine: Engine, measured: Measurements, scorer: Scorer) -> Run:
+    statistics = measured.statistics[name]
+    layers, outputs = scheme_rows(plan, statistics, engine.arithmetic)
+    return Run(
+        source="scheme",
+        engine=engine.name,
+        engine_reason=study.engine_for(study.config.schemes[name])[1],
+        plan_hash=plan.hash,
+        cost=cost.relative_cost(plan),
+        int8_mac_share=cost.int8_mac_share(plan),
+        weight_bytes=cost.weight_bytes(plan),
+        layers=layers,
+        outputs=outputs,
+        metrics=scorer.summarize(measured.records[name], measured.records[BASELINE], seed=study.config.seed),
+        float_nodes=[FloatNode(name=node.name, op=node.kind) for node in plan.network.float_nodes],
+        uncompared_layers=[layer.name for layer in plan.network.layers if layer.tensor not in statistics.layers],
+        notes=list(plan.notes),
+    )
