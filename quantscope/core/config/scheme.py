@@ -6,6 +6,7 @@ from typing import Any, Literal, Self, TypeAlias
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from quantscope.core.config.compile import Compile
 from quantscope.core.config.section import Number, Section, existing_path
 from quantscope.core.config.tidl_options import parse_tidl_options
 from quantscope.core.precision import PrecisionName
@@ -100,6 +101,7 @@ class Rule(LayerOptions):
 
 class Scheme(LayerOptions):
     engine: EngineName | None = None
+    compile: Compile | None = None
     encodings: str | None = None
     tidl_options: dict[str, Any] | None = None
     layers: tuple[Rule, ...] = ()
@@ -123,6 +125,8 @@ class Scheme(LayerOptions):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.compile is not None and self.engine == "onnxruntime":
+            raise ValueError("`compile` sets TVM's passes, so it cannot go with `engine: onnxruntime`. Remove one")
         if self.encodings is not None and self.tidl_options is not None:
             raise ValueError("`tidl_options` has no effect beside `encodings`, which fixes every scale. Remove one")
         if self.encodings is None and self.tidl_options is None and self.precision is None:
