@@ -1,0 +1,61 @@
+"""Writes the JSON Schemas in schemas/ from the config and report types: python scripts/write_schemas.py"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from quantscope import Config, Report
+from quantscope.core.config.scheme import Calibration, WeightCalibration
+from quantscope.report.save import write_text
+
+FOLDER = Path(__file__).resolve().parents[1] / "schemas"
+DIALECT = "https://json-schema.org/draft/2020-12/schema"
+TEXT = {"type": "string"}
+
+
+def config_schema() -> dict[str, Any]:
+    """The types describe a config once it is read. An editor must also accept the short forms that people write."""
+    schema = Config.model_json_schema()
+    definitions, keys = schema["$defs"], schema["properties"]
+    _also(definitions, "ModelFile", TEXT)
+    for section in (Calibration, WeightCalibration):
+        _also(definitions, section.__name__, {"enum": _methods(section)})
+    _also(keys, "metrics", TEXT)
+    _also(definitions["TraceSource"]["properties"], "map", TEXT)
+    schema["required"].remove("data")
+    schema["anyOf"] = [{"required": ["data", "schemes"]}, {"required": ["traces"]}]
+    return schema | {"title": "quantscope config"}
+
+
+def _methods(section: type[BaseModel]) -> list[str]:
+    return section.model_json_schema()["properties"]["method"]["enum"]
+
+
+def _also(schemas: dict[str, Any], name: str, short_form: dict[str, Any]) -> None:
+    schemas[name] = {"anyOf": [short_form, schemas[name]]}
+
+
+def report_schema() -> dict[str, Any]:
+    schema = Report.model_json_schema(mode="serialization")
+    # A report is written with every key, so readers may count on them all.
+    for definition in (schema, *schema["$defs"].values()):
+        if "properties" in definition:
+            definition["required"] = list(definition["properties"])
+    return schema | {"title": "quantscope report"}
+
+
+def schema_files() -> dict[Path, str]:
+    schemas = {"config": config_schema(), "report": report_schema()}
+    return {
+        FOLDER / f"{name}.schema.json": json.dumps({"$schema": DIALECT, **schema}, indent=2) + "\n"
+        for name, schema in schemas.items()
+    }
+
+
+if __name__ == "__main__":
+    FOLDER.mkdir(exist_ok=True)
+    for path, text in schema_files().items():
+        write_text(path, text)
+        print(f"Wrote {path}")

@@ -1,0 +1,140 @@
+import csv
+import io
+import json
+import runpy
+from pathlib import Path
+from xml.etree import ElementTree
+
+import jsonschema
+import pytest
+import yaml
+from made_up import device, judged, report, row, run
+from markdown_it import MarkdownIt
+from rich.console import Console
+
+import quantscope
+from quantscope.core.plain import printable
+from quantscope.report import wording
+from quantscope.report.junit import junit_xml
+from quantscope.report.markdown import summary_markdown
+from quantscope.report.plain_text import markdown_table
+from quantscope.report.result import read_report
+from quantscope.report.terminal import print_summary
+
+ROOT = Path(__file__).parents[2]
+RULE = {"layers": "*", "min_sqnr_db": 20}
+
+
+def printed(one_report):
+    console = Console(file=io.StringIO(), width=80)
+    print_summary(one_report, None, console)
+    return console.file.getvalue()
+
+
+def inline_tokens(text):
+    blocks = MarkdownIt("commonmark").enable(["table", "strikethrough"]).parse(text)
+    return [block.children for block in blocks if block.type == "inline"]
+
+
+def test_names_stay_text_in_markdown(hostile, hostile_names):
+    for name in [*hostile_names, "a|b @c|d `` ~~e~~ &amp; \\| $x$ ![i](u)"]:
+        _, cell = inline_tokens(markdown_table(["head"], [[name]]))
+        assert {token.type for token in cell} <= {"text", "code_inline"}
+        assert "".join(token.content for token in cell).replace("\N{DIVIDES}", "|") == printable(name)
+        assert not any(mark in token.content for token in cell if token.type == "text" for mark in ("@", "://", "#1"))
+    kinds = {token.type for line in inline_tokens((hostile / "summary.md").read_text()) for token in line}
+    assert kinds == {"text", "code_inline", "strong_open", "strong_close"}
+
+
+def test_names_stay_text_in_xml_csv_and_the_terminal(hostile, hostile_names):
+    cases = [case.get("name") for case in ElementTree.parse(hostile / "junit.xml").iter("testcase")]
+    assert cases == [f"layers {printable(name)}: SQNR at least 90 dB" for name in hostile_names]
+    with (hostile / "layers.csv").open(newline="", encoding="utf-8") as file:
+        rows = list(csv.DictReader(file))
+    assert f"'{hostile_names[2]}" in [one["name"] for one in rows]
+    assert not any(cell.startswith("=") for one in rows for cell in one.values())
+    text = printed(read_report(hostile))
+    assert "[red]x[/red]" in text
+    assert not {"\x1b", "\u202e"} & set(text)
+
+
+def test_junit_is_red_for_a_deciding_run_that_does_not_pass():
+    runs = {
+        "good": run(row("c")),
+        "bad": run(row("c", 3)),
+        "unsure": device(row("c", doubtful=True)),
+        "aside": run(row("c", 3)),
+    }
+    root = ElementTree.fromstring(junit_xml(judged(runs, RULE, signoff={"runs": ["good", "bad", "unsure"]})))
+    assert [suite.find("testcase")[0].tag for suite in root] == ["system-out", "failure", "error", "skipped"]
+    assert [root.get(key) for key in ("tests", "failures", "errors", "skipped")] == ["4", "1", "1", "1"]
+    assert ElementTree.fromstring(junit_xml(report(runs))).get("skipped") == "4"
+
+
+def test_a_near_miss_is_not_rounded_to_the_limit():
+    rule = judged({"r": run(row("c", 19.9996))}, RULE).runs["r"].rules[0]
+    assert (wording.rule_figure(rule), wording.rule_margin(rule)) == ("19.9996 dB", "-0.0004 dB")
+
+
+def test_summaries_give_a_traces_answer_and_gaps():
+    gaps = {"missing_outputs": ["c_out"], "unmatched_layers": ["b", "c"], "answer": "Layer a is at fault."}
+    trace = report({"board": device(row("a"), outputs=[], trace=gaps)})
+    for text in (printed(trace), summary_markdown(trace)):
+        assert all(part in text for part in ("Layer a is at fault.", "1 model output", "Not in the trace: 2 layers"))
+        assert "Nothing was measured on a device" not in text
+
+
+def test_the_terminal_folds_a_repeated_blocks_layers_and_fits_80_columns():
+    blocks = [row(f"/a/very/long/path/to/the/encoder/layer.{n}/attention/Where", 3 + n / 10) for n in range(6)]
+    lines = printed(report({"int8": run(*blocks, row("head", 12))})).splitlines()
+    assert sum("attention/Where +5 alike" in line for line in lines) == 1
+    assert any(line.startswith("head") for line in lines)
+    assert max(map(len, lines)) <= 80
+
+
+def test_sensitivity_is_shown_only_beside_its_own_plan(passing, result):
+    config = passing.parent / "config.yaml"
+    quantscope.sensitivity(config, scheme="int8", output=result)
+    quantscope.render(result)
+    assert "Sensitivity of int8" in (result / "report.html").read_text()
+    quantscope.evaluate(config, output=result, overrides=["schemes.int8.per_channel=false"])
+    page = (result / "report.html").read_text()
+    assert "Sensitivity of" not in page
+    assert "sensitivity.json is not shown" in page
+
+
+def schema(name):
+    return json.loads((ROOT / f"schemas/{name}.schema.json").read_text())
+
+
+def test_the_published_schemas_are_current():
+    for path, text in runpy.run_path(str(ROOT / "scripts/write_schemas.py"))["schema_files"]().items():
+        assert path.read_text() == text, "run scripts/write_schemas.py"
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name)
+def test_the_config_schema_takes_the_examples_and_no_misspelled_key(path):
+    config = yaml.safe_load(path.read_text())
+    validator = jsonschema.Draft202012Validator(schema("config"))
+    validator.validate(config)
+    assert not validator.is_valid(config | {"schemes": {"int8": {"presicion": "int8"}}})
+
+
+def test_the_config_schema_takes_short_forms():
+    scheme = {"precision": "int8", "calibration": "entropy", "weight_calibration": "mse", "smooth": 0.5}
+    config = {
+        "model": "m.onnx",
+        "metrics": "top1",
+        "schemes": {"s": scheme},
+        "traces": {"t": {"path": "dump", "inputs": "x.npz", "map": "names.yaml"}},
+        "signoff": {"runs": "t", "rules": [RULE]},
+    }
+    jsonschema.validate(config, schema("config"))
+
+
+def test_a_report_meets_its_schema(passing):
+    contents = json.loads((passing / "report.json").read_text())
+    validator = jsonschema.Draft202012Validator(schema("report"))
+    validator.validate(contents)
+    jsonschema.validate(contents["config"], schema("config"))
+    assert not validator.is_valid(contents | {"verdict": "maybe"})
