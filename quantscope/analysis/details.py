@@ -29,6 +29,7 @@ class TensorPlot:
 
     Arrays have the baseline in row 0 and the run in row 1. `points` are the pairs whose hashes, `ranks`, are lowest:
     a fair draw that needs no random state. `extremes` are the pairs at the baseline's minimum and maximum.
+    `covered` is the range of the run's encoding in the baseline's units; with a scale a channel, the widest.
     """
 
     exponent: int = _FINEST_EXPONENT
@@ -37,12 +38,16 @@ class TensorPlot:
     points: Array = field(default_factory=lambda: np.zeros((2, 0), np.float32))
     ranks: Array = field(default_factory=lambda: np.zeros(0, np.uint32))
     extremes: Array = field(default_factory=lambda: np.zeros((2, 0)))
+    covered: tuple[float, float] | None = None
     _pending: list[tuple[Array, Array]] = field(default_factory=list)
 
     def update(self, reference: Array, tensor: Tensor, mask_level: float | None = None) -> None:
         """Add one sample."""
         if reference.shape != tensor.codes.shape or reference.dtype.kind != "f" or not reference.size:
             return
+        if self.covered is None and tensor.encoding and (tensor.encoding.is_integer or tensor.encoding.bits == 16):
+            low, high = tensor.encoding.real_range
+            self.covered = float(low.min()), float(high.max())
         flat = reference.reshape(-1)
         lowest, highest = int(flat.argmin()), int(flat.argmax())
         # The extremes' places vary from sample to sample, and so move the subset over the tensor.
@@ -56,6 +61,7 @@ class TensorPlot:
 
     def merge(self, other: "TensorPlot") -> None:
         other.settle()
+        self.covered = self.covered or other.covered
         self._absorb(other.exponent, other.first, other.counts)
         self._keep(other.points, other.ranks, other.extremes)
 
@@ -165,6 +171,7 @@ def plot_arrays(run: str, plots: Mapping[str, TensorPlot], layers: Mapping[str, 
         plot.settle()
     tensors = [name for name, plot in plots.items() if plot.counts.size]
     spans = np.zeros((len(tensors), 3))
+    covered = np.array([plots[name].covered or (np.nan, np.nan) for name in tensors]).reshape(-1, 2)
     counts = np.zeros((len(tensors), 2, BINS), np.int64)
     points = np.full((len(tensors), 2, 2 + POINTS), np.nan, np.float32)
     channels = np.full((len(tensors), CHANNEL_GROUPS), np.nan, np.float32)
@@ -178,6 +185,7 @@ def plot_arrays(run: str, plots: Mapping[str, TensorPlot], layers: Mapping[str, 
     arrays = {
         "tensors": np.array(tensors, np.str_),
         "spans": spans,
+        "covered": covered,
         "counts": counts,
         "points": points,
         "channel_sqnr_db": channels,

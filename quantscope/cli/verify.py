@@ -19,11 +19,13 @@ def verify_command(
 ) -> None:
     """Check a result's hashes against the model, data, config and result files. Exit 1 on any mismatch."""
     verification = verify(folder, moved=split_pairs(moved, "--moved"), output=output)
+    width = max(len(check.role) for check in verification.checks)
     for check in verification.checks:
-        count = f" ({len(check.differing)} of {check.files} files differ)" if check.files else ""
-        typer.echo(printable(f"{check.status:8}{check.role:17} {check.path}{count}"))
+        differing = f"; {len(check.differing)} differ" if check.differing else ""
+        count = f" ({check.files} files{differing})" if check.files else ""
+        typer.echo(printable(f"{check.status:8}{check.role:{width}}  {check.path}{count}"))
         for name in check.differing[:_NAMED_FILES]:
-            typer.echo(printable(f"{'':28}{name}"))
+            typer.echo(printable(f"{'':{width + 12}}{name}"))
     if verification.ok:
         typer.echo(f"All {len(verification.checks)} hashes match.")
         return

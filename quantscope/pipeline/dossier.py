@@ -11,15 +11,15 @@ from quantscope.core.outline import LayerNames, Outline
 from quantscope.core.results import Report
 from quantscope.core.signoff_results import Digest, Evidence, TargetFacts
 from quantscope.core.target import Target
-from quantscope.data import Dataset, Splits
+from quantscope.data import Dataset
 from quantscope.metrics import Scoreboard
-from quantscope.metrics.signoff.paired import Paired
+from quantscope.metrics.signoff.paired import Paired, limited_to
 from quantscope.metrics.signoff.shifts import find_shifts
 from quantscope.metrics.signoff.verdict import check_signoff, judge
 from quantscope.model.network import Network
 from quantscope.pipeline.evidence import hash_inputs
 from quantscope.pipeline.flips import describe_shifts
-from quantscope.pipeline.study import Subject
+from quantscope.pipeline.study import Study
 from quantscope.quant.settings import names_of
 from quantscope.report.checksums import Checksums, hash_config_file, values_sha256
 from quantscope.report.result import ENCODINGS_FILE, Result
@@ -46,9 +46,10 @@ class Dossier:
         details = {**details, **self.outline.to_arrays()}
         runs = dict(report.runs)
         for name, dataset in datasets.items():
-            paired = Paired.from_details(details, name, self.scoreboard)
+            scoreboard = limited_to(self.scoreboard, runs[name].metrics)
+            paired = Paired.from_details(details, name, scoreboard)
             samples = details[f"{name}/samples" if f"{name}/samples" in details else "samples"] if paired else None
-            if paired and samples is not None and (shifts := find_shifts(self.scoreboard, paired, samples.tolist())):
+            if paired and samples is not None and (shifts := find_shifts(scoreboard, paired, samples.tolist())):
                 shifts, pictures = describe_shifts(shifts, dataset, self.config.thumbnails)
                 runs[name] = runs[name].model_copy(update={"shifts": shifts})
                 details |= {f"{name}/thumbnails/{index}": picture for index, picture in pictures.items()}
@@ -70,25 +71,15 @@ class Dossier:
         write_result(stage, replace(result, facts=log.facts()).with_studies(self.output or stage))
 
 
-def open_dossier(
-    config: Config,
-    target: Target,
-    subject: Subject,
-    splits: Splits | None,
-    scoreboard: Scoreboard,
-    output: Path | None,
-    config_file: Path | None = None,
-) -> Dossier:
+def open_dossier(study: Study, scoreboard: Scoreboard, output: Path | None, config_file: Path | None) -> Dossier:
     """Inputs are hashed now, so that a file that is replaced during a long run is not vouched for."""
-    outline = _outline(subject.network)
+    config, outline = study.config, _outline(study.network)
     if config.signoff:
         check_signoff(config.signoff, [*config.schemes, *config.traces], outline, scoreboard)
-    datasets = {"eval": splits.eval, "calibration": splits.calibration} if splits else {}
-    present = {key: dataset for key, dataset in datasets.items() if dataset is not None}
-    inputs, checksums = hash_inputs(config, subject.model.files, present, output)
+    inputs, checksums = hash_inputs(study, output)
     if config_file:
         checksums = checksums.model_copy(update={"config_file": hash_config_file(config_file)})
-    return Dossier(config, target, scoreboard, outline, inputs, checksums, output)
+    return Dossier(config, study.target, scoreboard, outline, inputs, checksums, output)
 
 
 def _outline(network: Network) -> Outline:

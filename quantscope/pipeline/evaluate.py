@@ -29,7 +29,7 @@ def run_evaluation(config: Config, output: Path | None, progress: bool, config_f
             devices = open_devices(study)
         scorer = Scorer(config.metrics, config.postprocess, study.splits.eval, study.network.graph.outputs)
         _try_metrics(study, scorer)
-        dossier = open_dossier(config, study.target, study.subject, study.splits, scorer, output, config_file)
+        dossier = open_dossier(study, scorer, output, config_file)
         log.lap("load")
         traces = folder / "traces" if folder and config.save_traces else None
         baseline, schemes, plans = run_schemes(study, scorer, traces, log, progress)

@@ -1,7 +1,7 @@
 """SHA-256 digests of all that a result depends on."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,28 +9,27 @@ from quantscope.core.config.root import Config
 from quantscope.core.hooks import hook_file
 from quantscope.core.signoff_results import Digest
 from quantscope.core.target import builtin_targets
-from quantscope.data import Dataset
 from quantscope.data.folders import list_files
-from quantscope.model.read import read_graph
-from quantscope.report.checksums import Checksums, file_sha256, listing_sha256
+from quantscope.pipeline.study import Study
+from quantscope.report.checksums import Checksums, listing_sha256
 
 # Up to this many files of one role each get a digest of their own in the report.
 _LISTED_FILES = 4
 
 
-def hash_inputs(
-    config: Config, model_files: Sequence[Path], datasets: Mapping[str, Dataset], output: Path | None
-) -> tuple[list[Digest], Checksums]:
-    """`datasets` are by their key under `data`. Files in `output` are results, even inside a trace's folder."""
-    files = {"model": list(model_files)}
-    if config.baseline:
-        files["baseline"] = list(read_graph(config.baseline)[1])
-    files |= {f"data.{key}": dataset.files() for key, dataset in datasets.items()}
+def hash_inputs(study: Study, output: Path | None) -> tuple[list[Digest], Checksums]:
+    """Files in `output` are results, even inside a trace's folder."""
+    config, hashes, calibration = study.config, study.recall.hashes, study.splits.calibration
+    files = {
+        "model": list(study.subject.model.files),
+        "baseline": list(study.subject.reference_files),
+        "data.eval": study.splits.eval.files(),
+        "data.calibration": [] if calibration is None else calibration.files(),
+    }
     for role, path in _named_paths(config):
         inside = _files_in(path, output) if path.is_dir() else [path]
         files.setdefault(role, []).extend(inside)
 
-    hashes = {path: file_sha256(path) for path in {path for paths in files.values() for path in paths}}
     digests, listings = [], {}
     for role, paths in files.items():
         if len(paths) <= _LISTED_FILES:
@@ -53,7 +52,7 @@ def _named_paths(config: Config) -> Iterator[tuple[str, Path]]:
     for name, scheme in config.schemes.items():
         if scheme.encodings and scheme.encodings != "model":
             yield f"schemes.{name}.encodings", Path(scheme.encodings)
-    for key, value in config.model_dump(exclude={"model", "baseline", "data", "output"}).items():
+    for key, value in config.model_dump(exclude={"model", "baseline", "data", "output", "cache"}).items():
         yield from _paths_in(value, key)
 
 

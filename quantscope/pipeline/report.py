@@ -11,12 +11,13 @@ from quantscope.core.config.document import Document, read_document
 from quantscope.core.config.section import Section
 from quantscope.core.config.signoff import Signoff
 from quantscope.core.errors import InputError
+from quantscope.core.files import file_sha256
 from quantscope.core.hooks import hook_file
 from quantscope.core.results import Report
 from quantscope.core.tuning_results import SENSITIVITY_FILE, TUNING_FILE
 from quantscope.metrics.scoreboard import BUILT_IN, Scoreboard
 from quantscope.metrics.signoff.verdict import judge
-from quantscope.report.checksums import file_sha256, hash_config_file, values_sha256
+from quantscope.report.checksums import hash_config_file, values_sha256
 from quantscope.report.folder import staged
 from quantscope.report.result import DETAILS_FILE, ENCODINGS_FILE, Result, load_result
 from quantscope.report.save import write_result

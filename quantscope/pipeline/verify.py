@@ -4,10 +4,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from quantscope.core.errors import InputError
+from quantscope.core.files import file_sha256
 from quantscope.core.results import Report
 from quantscope.core.signoff_results import Digest
 from quantscope.core.verification import Check, Verification
-from quantscope.report.checksums import CHECKSUMS_FILE, Checksums, file_sha256, listing_sha256, values_sha256
+from quantscope.report.checksums import CHECKSUMS_FILE, Checksums, listing_sha256, values_sha256
 from quantscope.report.folder import staged
 from quantscope.report.result import ENCODINGS_FILE, REPORT_FILE, read_checksums, read_report, result_folder
 from quantscope.report.save import write_json

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from quantscope.core.config.document import read_document
-from quantscope.core.errors import InputError
+from quantscope.core.files import file_sha256
 from quantscope.core.results import Record
 
 CHECKSUMS_FILE = "checksums.json"
@@ -30,14 +30,6 @@ class Checksums(Record):
     config_file: ConfigFile | None = None
     results: dict[str, str] = {}
     listings: dict[str, dict[str, str]] = {}
-
-
-def file_sha256(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
 
 
 def listing_sha256(listing: Mapping[str, str]) -> str:

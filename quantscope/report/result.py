@@ -13,9 +13,10 @@ from pydantic import BaseModel, ValidationError
 
 from quantscope.core.arrays import Array
 from quantscope.core.errors import InputError
+from quantscope.core.files import file_sha256
 from quantscope.core.results import Record, Report
 from quantscope.core.tuning_results import SENSITIVITY_FILE, TUNING_FILE, Sensitivity, Tuning
-from quantscope.report.checksums import CHECKSUMS_FILE, Checksums, file_sha256
+from quantscope.report.checksums import CHECKSUMS_FILE, Checksums
 
 REPORT_FILE = "report.json"
 DETAILS_FILE = "details.npz"

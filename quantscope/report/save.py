@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from quantscope.core.files import file_sha256
 from quantscope.core.results import Report, Row
 from quantscope.core.shards import thread_count
-from quantscope.report.checksums import CHECKSUMS_FILE, file_sha256
+from quantscope.report.checksums import CHECKSUMS_FILE
 from quantscope.report.junit import junit_xml
 from quantscope.report.markdown import summary_markdown
 from quantscope.report.page.render import render_page

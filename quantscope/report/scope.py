@@ -1,5 +1,6 @@
 """What a report did and did not check."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -63,11 +64,11 @@ def _merged(by_run: dict[str, list[Statement]]) -> list[Statement]:
 
 def _run_checked(run: Run) -> Iterator[Statement]:
     if trace := run.trace:
-        against = f"the trace {trace.reference}, not the baseline" if trace.reference else "the baseline"
+        against = f"the trace {trace.reference}, not the baseline," if trace.reference else "the baseline"
         yield Statement(
-            f"Read from a {trace.format} trace of {counted(trace.samples, 'sample')}. Its "
-            f"{counted(len(run.layers), 'matched tensor')} cover {trace.coverage_pct:.0f}% of the computing layers, "
-            f"and were compared on {trace.compared:,} with {against}."
+            f"Read from a trace ({trace.format}) of {counted(trace.samples, 'sample')}. Its "
+            f"{counted(len(run.layers), 'matched tensor')} cover {math.floor(trace.coverage_pct)}% of the computing layers, "
+            f"and were compared with {against} on {counted(trace.compared, 'sample')}."
         )
         for op, found in trace.rounding.items():
             alike = f" (these samples also fit {', '.join(found.also_fits)})" if found.also_fits else ""
@@ -112,7 +113,7 @@ def _run_not_checked(run: Run) -> Iterator[Statement]:
 
 def _trace_gaps(trace: TraceSummary) -> Iterator[tuple[Sequence[str], str, str, bool]]:
     yield trace.missing_outputs, "model output", "Not in the trace: {}.", True
-    yield trace.unmatched_layers, "layer", "Not in the trace: {}.", True
+    yield trace.unmatched_layers, "layer", "Not in the trace: {}.", trace.coverage_pct < 100
     unmatched = [f"{tensor.name}: {tensor.reason}" for tensor in trace.unmatched_tensors]
     yield unmatched, "tensor", "In the trace, but matched to no layer: {}.", True
     yield trace.unjudged_layers, "layer", "Not checked for device faults: {}.", True

@@ -59,7 +59,7 @@ def _side_by_side(report: Report, width: int) -> Iterator[Table]:
     for start in range(0, len(names), step):
         part = slice(start, start + step)
         table = Table("", box=box.SIMPLE_HEAD, show_edge=False, padding=0, title=" " if start else None)
-        table.add_column(wording.baseline_name(report), justify="right")
+        table.add_column(wording.baseline_name(report) if report.baseline.metrics else "", justify="right")
         for name in names[part]:
             table.add_column(_plain(name), justify="right", overflow="fold", width=_RUN_WIDTH)
         for line in lines:

@@ -84,10 +84,10 @@ def test_an_edited_config_verifies_once_its_rules_are_applied_if_nothing_else_ch
 ):
     config, out = make_project(tmp_path), tmp_path / "out"
     quantscope.evaluate(config, output=out)
-    stricter = {"signoff": {"rules": [{"outputs": "y", "min_sqnr_db": 60}]}}
+    stricter = {"signoff": {"rules": [{"outputs": "y", "min_sqnr_db": 90}]}}
     config.write_text(yaml.safe_dump(yaml.safe_load(config.read_text()) | stricter | other_change))
     assert mismatches(out) == {("config", "changed")}
-    assert [one.verdict for one in quantscope.render(out, rules=config).runs.values()] == ["fail", "pass"]
+    assert quantscope.render(out, rules=config).verdict == "fail"
     assert mismatches(out) == expected
 
 

@@ -123,9 +123,11 @@ def test_a_click_on_the_chart_or_a_row_shows_that_layer(visit, passing):
 
 def test_the_page_unpacks_the_plots_that_were_saved(visit, passing):
     page, details = visit(passing), np.load(passing / "details.npz")
-    plot = page.evaluate("unpack(JSON.parse(byId('data').textContent).runs[0].rows[1][5])")
+    plot = page.evaluate("unpack(JSON.parse(byId('data').textContent).runs[0].rows[1][4])")
     counts = details["int8/plots/counts"][1, :, : len(plot["shares"][0])]
     assert np.allclose(plot["shares"], counts / counts[0].sum(), rtol=0.05)
+    saved = read_report(passing).runs["int8"].layers[1]
+    assert plot["covered"] == pytest.approx([(code - saved.zero_point) * saved.scale for code in (-128, 127)])
     assert np.allclose(plot["points"], details["int8/plots/points"][1].T, atol=1e-3)
     assert np.allclose(plot["channelDb"], details["int8/plots/channel_sqnr_db"][1, :8], atol=0.1)
 

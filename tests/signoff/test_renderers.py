@@ -77,7 +77,12 @@ def test_a_near_miss_is_not_rounded_to_the_limit():
 
 
 def test_summaries_give_a_traces_answer_and_gaps():
-    gaps = {"missing_outputs": ["c_out"], "unmatched_layers": ["b", "c"], "answer": "Layer a is at fault."}
+    gaps = {
+        "missing_outputs": ["c_out"],
+        "unmatched_layers": ["b", "c"],
+        "coverage_pct": 33,
+        "answer": "Layer a is at fault.",
+    }
     trace = report({"board": device(row("a"), outputs=[], trace=gaps)})
     for text in (printed(trace), summary_markdown(trace)):
         assert all(part in text for part in ("Layer a is at fault.", "1 model output", "Not in the trace: 2 layers"))

@@ -1,5 +1,5 @@
 import pytest
-from made_up import answers, device, judged, outcomes, row, run
+from made_up import answers, device, judged, row, run
 from pydantic import ValidationError
 
 from quantscope import Finding, InputError
@@ -7,6 +7,7 @@ from quantscope.core.config.signoff import Signoff
 from quantscope.core.results import Baseline
 from quantscope.core.signoff_results import TargetFacts
 from quantscope.metrics import Scoreboard
+from quantscope.metrics.signoff.paired import Paired
 
 ALL = {"layers": "*", "min_sqnr_db": 20}
 OUTPUTS = {"outputs": "*", "min_sqnr_db": 20}
@@ -133,13 +134,13 @@ def test_a_doubtful_match_matters_only_under_a_rule():
 @pytest.mark.parametrize(("doubtful", "verdict"), [(False, "pass"), (True, "inconclusive")])
 def test_a_trace_is_paired_with_the_baseline_on_its_own_samples(doubtful, verdict):
     labels = [0, 1] * 300
-    paired = outcomes(0)
-    paired.run.extend(answers(labels, labels))
-    paired.baseline.extend(answers(labels, labels))
+    paired = Paired(answers(labels, labels), answers(labels, labels))
     others = Scoreboard(["top1"]).to_arrays(answers([0] * 7, [1] * 7))
     details = records("r", paired) | {f"baseline/metrics/{key}": values for key, values in others.items()}
-    trace = device(A, B, row("c", doubtful=doubtful))
-    report = judged({"r": trace}, {"metric": "top1", "max_drop": 0.01}, metrics=["top1"], details=details)
+    trace = device(
+        A, B, row("c", doubtful=doubtful), metrics=Scoreboard(["top1"]).summarize(paired.run, paired.baseline)
+    )
+    report = judged({"r": trace}, {"metric": "top1", "max_drop": 0.01}, metrics=["top1", "f1"], details=details)
     assert (report.verdict, report.runs["r"].rules[0].samples) == (verdict, 600)
 
 

@@ -71,7 +71,7 @@ def judge_metric(
     scoreboard: Scoreboard, paired: Paired | None, name: str, key: str, limit: float, confidence: float, seed: int
 ) -> RuleResult:
     result = partial(RuleResult, kind="metric", subject=name, key=key, limit=limit)
-    if paired is None:
+    if paired is None or name not in scoreboard.metrics:
         return result(verdict="inconclusive", reason=f"This run has no {name}: it lacks the outputs or the labels.")
     metric, (run, baseline) = scoreboard.metrics[name], paired.tables(name)
     result = partial(result, samples=run.samples)

@@ -1,6 +1,7 @@
 """A run's per-sample records beside the baseline's on the same samples."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -26,6 +27,13 @@ class Paired:
 
     def tables(self, metric: str) -> tuple[Table, Table]:
         return Table.of([one[metric] for one in self.run]), Table.of([one[metric] for one in self.baseline])
+
+
+def limited_to(scoreboard: Scoreboard, names: Collection[str]) -> Scoreboard:
+    """For a run that has only some of the metrics, as a trace without labels does. It shares the resamples."""
+    limited = copy.copy(scoreboard)
+    limited.metrics = {name: metric for name, metric in scoreboard.metrics.items() if name in names}
+    return limited
 
 
 def _under(details: Mapping[str, Array], prefix: str) -> dict[str, Array]:

@@ -11,7 +11,7 @@ from quantscope.core.signoff_results import Objection, RuleResult, worst_verdict
 from quantscope.core.trace_results import TraceSummary
 from quantscope.metrics.scoreboard import Scoreboard
 from quantscope.metrics.signoff.metric_rules import check_metric_limit, judge_metric
-from quantscope.metrics.signoff.paired import Paired
+from quantscope.metrics.signoff.paired import Paired, limited_to
 from quantscope.metrics.signoff.tensor_rules import BROKEN, judge_tensors
 
 _MULTIPLYING = ("Conv", "ConvTranspose", "Gemm", "MatMul")
@@ -37,12 +37,13 @@ def judge(report: Report, details: Mapping[str, Array], signoff: Signoff, scoreb
     check_signoff(signoff, report.runs, outline, scoreboard)
     runs = {}
     for name, run in report.runs.items():
-        paired = Paired.from_details(details, name, scoreboard)
+        own = limited_to(scoreboard, run.metrics)
+        paired = Paired.from_details(details, name, own)
         metrics = run.metrics
         if paired and any(result.confidence != signoff.confidence for result in metrics.values()):
-            metrics = metrics | scoreboard.summarize(paired.run, paired.baseline, signoff.confidence, seed)
-        rules = list(_judge_rules(run, paired, signoff, outline, scoreboard, seed))
-        objections = [*_faults(run), *_doubts(report, run, paired, scoreboard)]
+            metrics = metrics | own.summarize(paired.run, paired.baseline, signoff.confidence, seed)
+        rules = list(_judge_rules(run, paired, signoff, outline, own, seed))
+        objections = [*_faults(run), *_doubts(report, run, paired, own)]
         verdicts = [*(rule.verdict for rule in rules), *(objection.verdict for objection in objections)]
         runs[name] = run.model_copy(
             update={

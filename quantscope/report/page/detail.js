@@ -53,13 +53,13 @@ function whyNoPlots(row) {
 }
 
 /** The inverse of `_plot` in layer_data.py. */
-function unpack([start, width, peak, total, extremes, channels, group, ...encoded]) {
+function unpack([start, width, peak, total, extremes, covered, channels, group, ...encoded]) {
   const [levels, fractions, tenths] = encoded.map((text) => Uint8Array.from(atob(text), (char) => char.charCodeAt(0)));
   const bins = levels.length / 2;
   const shares = Array.from(levels, (level) => Math.expm1((level / 255) * Math.log1p(peak)) / total);
   const values = Array.from(new Uint16Array(fractions.buffer), (fraction) => start + (fraction / 65535) * width * bins);
   return {
-    start, width, total, extremes, channels, group,
+    start, width, total, extremes, covered, channels, group,
     span: [start, start + width * bins],
     shares: [shares.slice(0, bins), shares.slice(bins)],
     points: values.flatMap((value, index) => (index % 2 ? [] : [[value, values[index + 1]]])),
@@ -72,8 +72,8 @@ function plots(page, run, row) {
   const reference = run.reference ?? page.baseline;
   const section = (title, note, plot) =>
     html("div", { class: "chart" }, html("h4", {}, title, " ", html("span", { class: "muted" }, note)), plot?.root);
-  const range = row.range ? ` The encoding covers ${brief(row.range[0], 5)} to ${brief(row.range[1], 5)}` : "";
-  const clipped = row.range && row.clipped_pct != null ? ` and clips ${percent(row.clipped_pct, 2)}%.` : range && ".";
+  const range = data.covered.length ? ` The encoding covers ${data.covered.map((end) => brief(end, 5)).join(" to ")}` : "";
+  const clipped = range && row.clipped_pct != null ? ` and clips ${percent(row.clipped_pct, 2)}%.` : range && ".";
   const band = `${percent(row.within_tolerance_pct)}% lie in the band; at best ${percent(row.within_tolerance_ceiling_pct)}% could.`;
   const grouped = data.group > 1 ? ` A bar is the worst of ${data.group}.` : "";
   const worst = row.worst_channel == null
@@ -81,16 +81,16 @@ function plots(page, run, row) {
     : `The worst of ${data.channels} is channel ${row.worst_channel}, at ${withUnit(row.worst_channel_sqnr_db)}.${grouped}`;
   return html(
     "div", { class: "plots" },
-    section("Values.", `In grey, ${reference}: ${brief(data.extremes[0])} to ${brief(data.extremes[1])}.${range}${clipped}`, histogram(data, row.range)),
+    section("Values.", `In grey, ${reference}: ${brief(data.extremes[0])} to ${brief(data.extremes[1])}.${range}${clipped}`, histogram(data)),
     section(`${run.name} against ${reference}.`, band, scatter(data, page.tolerance)),
     section("SQNR by channel.", worst, row.worst_channel == null ? null : channelBars(data, row.worst_channel)),
   );
 }
 
-function histogram(data, clipRange) {
+function histogram(data) {
   const [low, high] = data.span;
   // An end of the encoding's range is drawn unless that would squeeze the values into a sliver.
-  const edges = (clipRange ?? []).filter((edge) => edge > low - 4 * (high - low) && edge < high + 4 * (high - low));
+  const edges = data.covered.filter((edge) => edge > low - 4 * (high - low) && edge < high + 4 * (high - low));
   const range = padded([low, high, ...edges], 0);
   const floor = Math.log10(0.5 / data.total);
   const y = { range: [floor, 0], whole: true, text: (power) => `${brief(10 ** (power + 2), 1)}%` };
@@ -101,7 +101,7 @@ function histogram(data, clipRange) {
     [high, floor],
   ];
   for (const edge of edges) {
-    const [from, to] = edge === clipRange[0] ? [plot.box.left, plot.toX(edge)] : [plot.toX(edge), plot.box.right];
+    const [from, to] = edge === data.covered[0] ? [plot.box.left, plot.toX(edge)] : [plot.toX(edge), plot.box.right];
     plot.add("rect", { class: "outside", x: from, width: to - from, y: plot.box.top, height: plot.box.bottom - plot.box.top });
     plot.upright(edge, "edge");
   }

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from quantscope.core.arrays import Array
-from quantscope.core.encoding import Encoding
 from quantscope.core.outline import Outline
 from quantscope.core.results import Row, Run
 from quantscope.report.result import Result
@@ -35,11 +34,11 @@ def layer_data(result: Result) -> dict[str, Any]:
         position = positions[row.tensor]
         own = {key: getattr(row, key) for key in _SHARED if getattr(row, key) != shared[position][key]}
         figures = [_shortened(getattr(row, key)) for key in _COLUMNS]
-        return [position, own, *_encoding(row), plots.get((run, row.tensor)), *figures]
+        return [position, own, _span(row.scale), _span(row.zero_point), plots.get((run, row.tensor)), *figures]
 
     return {
         "tensors": shared,
-        "columns": ["position", "own", "scale", "zero_point", "range", "plot", *_COLUMNS],
+        "columns": ["position", "own", "scale", "zero_point", "plot", *_COLUMNS],
         "runs": [
             {
                 "name": name,
@@ -74,15 +73,9 @@ def _shortened(value: Any) -> Any:
     return float(f"{value:.7g}") if isinstance(value, float) else value
 
 
-def _encoding(row: Row) -> tuple[str | None, str | None, list[float] | None]:
-    """Scale and zero point as text, and the range that the codes cover: for per-channel scales, the widest."""
-    if row.scale is None or row.zero_point is None:
-        return None, None, [-65504.0, 65504.0] if row.dtype == "float16" else None
-    low, high = Encoding.of(row.dtype, row.scale, row.zero_point, axis=0).real_range
-    return _span(row.scale), _span(row.zero_point), [_shortened(float(low.min())), _shortened(float(high.max()))]
-
-
-def _span(values: Any) -> str:
+def _span(values: Any) -> str | None:
+    if values is None:
+        return None
     low, high = np.min(values), np.max(values)
     return f"{low:.6g}" if low == high else f"{low:.4g} to {high:.4g}, by channel"
 
@@ -118,5 +111,6 @@ def _plot(details: Mapping[str, Array], run: str, index: int, most_points: int) 
     group = max(1, -(-channels // len(figures)))
     tenths = np.nan_to_num(np.floor(10 * figures[: -(-channels // group)]), nan=_NO_FIGURE).astype("<i2")
     extremes = [_shortened(value) for value in points[0, :2].tolist()]
+    covered = [_shortened(value) for value in details[f"{run}/plots/covered"][index].tolist() if np.isfinite(value)]
     encoded = (base64.b64encode(values.tobytes()).decode() for values in (levels, fractions, tenths))
-    return [start, width, int(counts.max()), int(counts[0].sum()), extremes, channels, group, *encoded]
+    return [start, width, int(counts.max()), int(counts[0].sum()), extremes, covered, channels, group, *encoded]

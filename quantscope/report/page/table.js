@@ -71,8 +71,8 @@ function headerCell(page, { key, title, isFigure, descends = false }) {
 function tableRow(page, columns, row) {
   const cells = columns.map(({ key, isFigure, text }) => {
     if (key === "name") {
-      const flag = row.findings[0] && html("span", { class: `flag ${row.findings[0].severity}`, title: row.findings[0].kind }, "● ");
-      return html("td", { class: "name" }, flag, row.name);
+      const flag = row.findings[0] && html("span", { class: `flag ${row.findings[0].severity}`, title: row.findings[0].kind });
+      return html("td", { class: "name", title: visible(row.name) }, html("div", {}, flag, html("span", {}, html("bdi", {}, row.name))));
     }
     const kind = `${isFigure ? "figure" : ""} ${key === "sqnr_db" && isBroken(row) ? "broken" : ""}`;
     return html("td", { class: kind }, text ? text(row) : (row[key] ?? "–"));
