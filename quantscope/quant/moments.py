@@ -1,4 +1,4 @@
-"""Each channel's mean, power and share of non-zero values, as mergeable sums."""
+"""Each channel's mean, power, share of non-zero values and usual peak, as mergeable sums."""
 
 import math
 from dataclasses import dataclass, field
@@ -11,9 +11,13 @@ from quantscope.core.distribution import padded
 
 @dataclass(eq=False)
 class Moments:
-    """`sums` has four rows, with a column for each channel: values seen, non-zero ones, their sum, their squares."""
+    """`sums` has a column for each channel.
 
-    sums: Array = field(default_factory=lambda: np.zeros((4, 0)))
+    Its rows are the count of values, of non-zero ones, their sum and their squares; then the count of samples, and
+    the sum and the squares of each sample's largest magnitude.
+    """
+
+    sums: Array = field(default_factory=lambda: np.zeros((7, 0)))
 
     def update(self, values: Array, axis: int | None) -> None:
         """Non-finite values count as zero."""
@@ -28,17 +32,20 @@ class Moments:
             squares = np.einsum("pcq,pcq->c", values, values)
         seen = np.full(len(squares), values.size / len(squares))
         nonzero = (values != 0).sum(axis=(0, 2), dtype=np.int32)
-        self.merge(Moments(np.array([seen, nonzero, np.einsum("pcq->c", values), squares], np.float64)))
+        peaks = np.abs(values).max(axis=(0, 2)).astype(np.float64)
+        rows = [seen, nonzero, np.einsum("pcq->c", values), squares, np.ones(len(peaks)), peaks, peaks**2]
+        self.merge(Moments(np.array(rows, np.float64)))
 
     def merge(self, other: "Moments") -> None:
         self.sums = np.array([np.add(*padded(*rows, 0)) for rows in zip(self.sums, other.sums, strict=True)])
 
     def scaled(self, factors: Array) -> "Moments":
-        return Moments(self.sums * factors ** np.array([[0], [0], [1], [2]]))
+        return Moments(self.sums * factors ** np.array([[0], [0], [1], [2], [0], [1], [2]]))
 
-    @property
-    def nonzero(self) -> Array:
-        return np.asarray(self.sums[1])
+    def likely_peak(self, deviations: float) -> Array:
+        """The mean of the samples' largest magnitudes, plus so many of their standard deviations."""
+        mean, power = self.sums[5:] / self.sums[4]
+        return np.asarray(mean + deviations * np.sqrt(np.maximum(power - mean**2, 0)))
 
     @property
     def nonzero_share(self) -> Array:

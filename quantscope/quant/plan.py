@@ -62,6 +62,8 @@ class Plan:
     layers: tuple[LayerPlan, ...]
     notes: tuple[str, ...] = ()
     channel_factors: Mapping[str, Array] = field(default_factory=dict)
+    # For each clamped mask, the first activation that holds it.
+    clamped_masks: frozenset[str] = frozenset()
     # Tensors that a repair added inside a layer, each with that layer's output.
     added_tensors: Mapping[str, str] = field(default_factory=dict)
 

@@ -88,7 +88,17 @@ class SchemePlanner:
             if name not in self._network.shapes
         }
         notes = (*scheme.notes, *variant.notes, *_idle_repairs(settings, bool(clamps), bool(moments)), *plan.notes)
-        return replace(plan, notes=notes, channel_factors=variant.factors, added_tensors=added)
+        masks = frozenset(clamp.node.writes[0] if clamp.node else clamp.tensor for clamp in clamps)
+        return replace(plan, notes=notes, channel_factors=variant.factors, clamped_masks=masks, added_tensors=added)
+
+    def plan_all(self, schemes: Mapping[str, ResolvedScheme]) -> dict[str, Plan]:
+        plans = {}
+        for name, scheme in schemes.items():
+            try:
+                plans[name] = self.plan(scheme)
+            except RepairRefused as error:
+                raise RepairRefused(f"schemes.{name}: {error}") from error
+        return plans
 
     def _variant(self, scheme: ResolvedScheme, clamps: tuple[Clamp, ...]) -> Variant:
         original = self._clamped[()]
@@ -117,14 +127,7 @@ def plan_schemes(
     samples: Sequence[Sample],
     progress: bool = False,
 ) -> dict[str, Plan]:
-    planner = SchemePlanner(network, target, samples, progress, expected=schemes.values())
-    plans = {}
-    for name, scheme in schemes.items():
-        try:
-            plans[name] = planner.plan(scheme)
-        except RepairRefused as error:
-            raise RepairRefused(f"schemes.{name}: {error}") from error
-    return plans
+    return SchemePlanner(network, target, samples, progress, expected=schemes.values()).plan_all(schemes)
 
 
 def _needs_histograms(scheme: ResolvedScheme) -> bool:

@@ -142,13 +142,18 @@ def _precision(given: Mapping[str, Any], target: Target, where: str) -> Precisio
 def _per_channel(wanted: bool | None, layer: Layer, network: Network, target: Target, where: str) -> bool:
     if layer.weight is None or layer.op not in operators.WEIGHTED:
         return False
-    allowed = target.weights.per_channel
-    if allowed == "depthwise":
-        is_conv = layer.op == "Conv" and layer.nodes[0].attribute("group", 1) > 1
-        allowed = is_conv and network.shapes[layer.weight][1] == 1
+    allowed = allows_per_channel(layer, network, target)
     if wanted and not allowed:
         raise InputError(
             f"{where}: target {target.name} has no per-channel scales for the weights of {layer.name!r}. "
             "Remove `per_channel: true`; the default uses them wherever the target allows."
         )
-    return bool(allowed) and wanted is not False
+    return allowed and wanted is not False
+
+
+def allows_per_channel(layer: Layer, network: Network, target: Target) -> bool:
+    allowed = target.weights.per_channel
+    if allowed == "depthwise":
+        is_conv = layer.op == "Conv" and layer.nodes[0].attribute("group", 1) > 1
+        allowed = is_conv and network.shapes[layer.nodes[0].inputs[1]][1] == 1
+    return bool(allowed)

@@ -143,7 +143,8 @@ class Scheme(LayerOptions):
         keys = self.model_dump(exclude_none=True)
         if "precision" in changes:
             keys = {key: value for key, value in keys.items() if key not in ("activations", "weights")}
-        rules = [*keys["layers"], *changes.get("layers", ())]
+        added = [Rule.model_validate(rule) for rule in changes.get("layers", ())]
+        rules = [*(rule for rule in self.layers if rule not in added), *added]
         return Scheme.model_validate({**keys, **changes, "layers": rules})
 
 

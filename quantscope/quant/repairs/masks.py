@@ -24,13 +24,8 @@ class Clamp:
 
 def requested_clamps(network: Network, settings: Mapping[str, LayerSettings]) -> tuple[Clamp, ...]:
     """A mask is clamped if a layer between its origin and its softmax asks, and no rule for one of them forbids it."""
-    graph, masks = network.graph, network.mask_levels
-    origins: list[tuple[str, Node | None]] = [(spec.name, None) for spec in graph.inputs if spec.name in masks]
-    for node in graph.nodes:
-        if node.writes[0] in masks:
-            origins += [(name, node) for name in node.reads if name in masks and name in graph.constants]
     clamps = []
-    for tensor, reader in origins:
+    for tensor, reader in mask_origins(network):
         reached = [settings[layer.name] for layer in mask_path(reader.writes[0] if reader else tensor, network)]
         ruled = [layer.clamp_masks for layer in reached if "clamp_masks" in layer.ruled]
         levels = list(filter(None, ruled or [layer.clamp_masks for layer in reached]))
@@ -40,6 +35,16 @@ def requested_clamps(network: Network, settings: Mapping[str, LayerSettings]) ->
         if levels and None not in ruled and can_apply and all(layer.precision for layer in reached):
             clamps.append(Clamp(tensor, reader, min(levels)))
     return tuple(clamps)
+
+
+def mask_origins(network: Network) -> list[tuple[str, Node | None]]:
+    """Each model input that holds a mask, and each mask constant with a node that reads it."""
+    graph, masks = network.graph, network.mask_levels
+    origins: list[tuple[str, Node | None]] = [(spec.name, None) for spec in graph.inputs if spec.name in masks]
+    for node in graph.nodes:
+        if node.writes[0] in masks:
+            origins += [(name, node) for name in node.reads if name in masks and name in graph.constants]
+    return origins
 
 
 def mask_path(tensor: str, network: Network) -> list[Layer]:

@@ -1,0 +1,112 @@
+"""`fp16_overflow` and `nonfinite`: layers that turn finite inputs into NaN or infinity."""
+
+from collections.abc import Collection, Iterator, Mapping
+
+import numpy as np
+
+from quantscope.analysis.findings import fixes
+from quantscope.analysis.findings.case import Case, Suspect
+from quantscope.core.encoding import FP16
+from quantscope.model.activations import value_inputs
+from quantscope.model.layers import Layer
+
+_LIMIT = FP16.code_range[1]
+# The fix also covers layers within this factor of the limit, since other samples may pass it.
+_HEADROOM = 2
+
+
+def failing_layers(case: Case) -> dict[Layer, list[str]]:
+    """Each layer's tensors that held NaN or infinity where the baseline did not, in execution order."""
+    statistics, failing = case.statistics, {}
+    for layer in case.network.layers:
+        names = []
+        for name in (*case.network.inner_tensors(layer), *layer.outputs):
+            handed_over = (rows[name].nonfinite for rows in (statistics.layers, statistics.outputs) if name in rows)
+            if statistics.nonfinite[name] or any(handed_over):
+                names.append(name)
+        if names:
+            failing[layer] = names
+    return failing
+
+
+def nonfinite_suspects(case: Case, explained: Collection[Layer]) -> Iterator[Suspect]:
+    failing = failing_layers(case)
+    consequences = case.descendants(name for layer in explained if layer in failing for name in layer.outputs)
+    failed = {name for names in failing.values() for name in names}
+    origins = [
+        layer for layer in failing if failed.isdisjoint(layer.inputs) and layer not in (*explained, *consequences)
+    ]
+    if not origins:
+        return
+    halves = [layer for layer in case.network.layers if case.plan.by_name[layer.name].precision.activations == "fp16"]
+    peaks = _peaks(case, halves)
+    overflows = {layer: name for layer in origins if (name := _beyond(case, layer, peaks, _LIMIT))}
+    if overflows:
+        risky = [layer for layer in halves if _beyond(case, layer, peaks, _LIMIT / _HEADROOM)]
+        too_large = [layer for layer in risky if any(peaks[name] > _LIMIT / _HEADROOM for name in layer.outputs)]
+        candidates = fixes.in_float(case, [*risky, *case.reading(too_large)], ("fp32",))
+        if case.scheme.precision == "fp16" and "amp" in case.plan.target.precisions:
+            candidates.append({"precision": "amp"})
+        evidence = {layer.name: _overflow_evidence(case, name, peaks[name]) for layer, name in overflows.items()}
+        candidates = candidates or fixes.rules(case, [*risky, *case.reading(risky)], precision="int16")
+        yield Suspect("fp16_overflow", evidence, candidates, True, [failing[layer][0] for layer in overflows])
+
+    downstream = case.descendants(name for layer in overflows for name in layer.outputs)
+    others = case.first_of([layer for layer in origins if layer not in overflows and layer not in downstream])
+    if others:
+        evidence = {layer.name: _evidence(case, layer, failing[layer][0]) for layer in others}
+        candidates = [
+            fix
+            for depth in (1, 2, 4)
+            for fix in fixes.in_float(case, _leading_to(case, others, depth), ("fp32", "amp"))
+        ]
+        candidates = [*fixes.in_16_bits(case, _leading_to(case, others, 2)), *candidates]
+        yield Suspect("nonfinite", evidence, candidates, True, [failing[layer][0] for layer in others])
+
+
+def _peaks(case: Case, layers: list[Layer]) -> dict[str, float]:
+    """The largest finite magnitude in fp32 of all that these layers compute and of their constants."""
+    network = case.network
+    tensors = [name for layer in layers for name in (*network.inner_tensors(layer), *layer.outputs)]
+    peaks = {name: float(values.max(initial=0)) for name, values in case.peaks(network, tensors).items()}
+    for name in (name for layer in layers for node in layer.nodes for name in value_inputs(node)):
+        values = network.graph.constants.get(name)
+        if values is not None and values.dtype.kind == "f" and name not in network.mask_levels:
+            peaks[name] = float(np.abs(values).max(where=np.isfinite(values), initial=0))
+    return {name: 0 if name in network.mask_levels else peak for name, peak in peaks.items()}
+
+
+def _beyond(case: Case, layer: Layer, peaks: Mapping[str, float], limit: float) -> str | None:
+    """The first tensor that a layer rounds to fp16 and that passes the limit."""
+    planned = case.plan.by_name[layer.name]
+    if planned.precision.activations != "fp16":
+        return None
+    inner = case.network.inner_tensors(layer) if planned.precision.rounds_inside else []
+    rounded = (*planned.constants, *inner, *layer.outputs)
+    return next((name for name in rounded if peaks.get(name, 0) > limit), None)
+
+
+def _overflow_evidence(case: Case, tensor: str, peak: float) -> str:
+    node = case.network.graph.producers.get(tensor)
+    subject = f"The result of {node.op} {node.name!r}" if node else repr(tensor)
+    return f"{subject} reaches {peak:.3g} in fp32, and fp16 ends at {_LIMIT:.0f}"
+
+
+def _evidence(case: Case, layer: Layer, tensor: str) -> str:
+    statistics, node = case.statistics, case.network.graph.producers.get(tensor)
+    compared = statistics.layers.get(tensor)
+    if tensor in statistics.outputs and compared and not compared.nonfinite and not statistics.nonfinite[tensor]:
+        return (
+            f"{statistics.outputs[tensor].nonfinite} values of this output are NaN or infinite, on samples whose "
+            "layers were not compared (`compare: {samples: all}` finds where that starts)"
+        )
+    count = max(statistics.nonfinite[tensor], compared.nonfinite if compared else 0)
+    subject = f"{node.op} {node.name!r}" if node else layer.op
+    return f"{subject} gives {count} NaN or infinite values from its rounded operands, where fp32 gives none"
+
+
+def _leading_to(case: Case, layers: list[Layer], depth: int) -> list[Layer]:
+    """These layers, and those up to `depth` computing layers before them."""
+    for _ in range(depth):
+        layers = list(dict.fromkeys([*layers, *(case.encoder(name) for layer in layers for name in layer.inputs)]))
+    return layers

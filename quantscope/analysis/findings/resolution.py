@@ -1,0 +1,157 @@
+"""Tensors whose grid is too coarse for most of their values: `shared_scale`, `channel_imbalance` and `outliers`.
+
+What sets the range tells them apart: another operand of a join, other channels, or a few values.
+"""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantscope.analysis.findings import fixes
+from quantscope.analysis.findings.case import Case, Fix, Suspect
+from quantscope.analysis.findings.weights import WeightFault, weight_faults
+from quantscope.core.results import FindingKind
+from quantscope.model import operators
+from quantscope.model.layers import Layer
+from quantscope.model.patterns import is_square
+
+# A bell curve whose typical value is this many steps has about 19 dB; an int8 range that fits it gives 13 steps.
+STARVED_STEPS = 1.4
+# A range is somebody else's when it is this many times what the values need.
+_SPREAD = 8
+# Peak over typical value. A bell curve has about 10, and a healthy Relu's output 30.
+_LONG_TAIL = 60
+_FEW_CHANNELS = 0.1
+_JOINS = frozenset({"Concat", "ScatterND", "ScatterElements", "Where"})
+# Most of what these give is meant to be tiny.
+_SQUASHES = operators.SOFTMAXES | {"Sigmoid", "HardSigmoid", "Exp", "Softplus", "Pow"}
+
+
+@dataclass(frozen=True)
+class _Starved:
+    kind: FindingKind
+    layer: Layer
+    steps: float
+    evidence: str
+
+
+def resolution_suspects(case: Case, masked: Collection[Layer], damaged: bool) -> Iterator[Suspect]:
+    """`masked` layers are explained already. Unless the outputs look `damaged`, only joins are examined."""
+    layers = [layer for layer in case.network.layers if layer not in masked and layer.tensor in case.steps]
+    joins = [found for layer in layers if (found := _joined(case, layer))]
+    tail = _tail(case, [found.layer for found in joins])
+    starved = [found for layer in layers if damaged and layer not in tail and (found := _starved(case, layer))]
+    # A layer that reads a starved tensor has the fault from there, whatever form it takes now.
+    origins: dict[Layer, _Starved] = {}
+    for found in starved:
+        earlier = [origins[source] for name in found.layer.inputs if (source := case.encoder(name)) in origins]
+        origins[found.layer] = min(earlier, key=lambda origin: origin.steps, default=found)
+    first_joins = case.first_of([found.layer for found in joins])
+    origins |= {found.layer: found for found in joins if found.layer in first_joins}
+
+    weights = weight_faults(case) if damaged else []
+    kind: FindingKind
+    for kind in ("shared_scale", "channel_imbalance", "outliers"):
+        affected = [layer for layer, origin in origins.items() if origin.kind == kind]
+        starts = sorted(
+            (origins[layer] for layer in affected if origins[layer].layer is layer), key=lambda one: one.steps
+        )
+        evidence = {found.layer.name: found.evidence for found in starts}
+        faults = [fault for fault in weights if fault.kind == kind]
+        readers = case.reading(affected)
+        for fault in faults:
+            if fault.layer not in (*affected, *readers):
+                evidence[fault.layer.name] = fault.evidence
+        if evidence:
+            raised = _tail(case, affected) if kind == "shared_scale" else [*affected, *readers]
+            yield Suspect(kind, evidence, _fixes(case, kind, affected, raised, faults))
+
+
+def _fixes(
+    case: Case, kind: FindingKind, affected: list[Layer], raised: list[Layer], faults: list[WeightFault]
+) -> list[Fix]:
+    weighted = [fault.layer for fault in faults]
+    last_resorts = fixes.wider(case, [*raised, *weighted], weights=bool(weighted))
+    if kind == "shared_scale":
+        is_inside = any(layer.op in operators.WEIGHTED for layer in raised)
+        return [*(fixes.repair(case, equalize=True) if is_inside else []), *last_resorts]
+    after_norm = any(layer.op in operators.NORMS for layer in affected)
+    free = fixes.repair(case, smooth=0.5) if after_norm else []
+    if kind == "channel_imbalance":
+        free += fixes.repair(case, equalize=True, bias_correction=True)
+        per_tensor = [fault.layer for fault in faults if fault.per_channel_helps]
+        return [*free, *fixes.rules(case, per_tensor, per_channel=True), *last_resorts]
+    calibrated = [layer for layer in affected if not case.plan.by_name[layer.name].is_recorded]
+    clipped = [layer for layer in calibrated if not case.plan.by_name[layer.name].shares_encoding]
+    return [*free, *fixes.rules(case, clipped, calibration={"method": "percentile", "percentile": 99.9}), *last_resorts]
+
+
+def _tail(case: Case, layers: list[Layer]) -> list[Layer]:
+    """These layers, and all after them until weights mix the channels."""
+    outputs = [name for layer in layers for name in layer.outputs]
+    return [*layers, *case.descendants(outputs, stop=lambda layer: layer.op in operators.WEIGHTED)]
+
+
+def _joined(case: Case, layer: Layer) -> _Starved | None:
+    if layer.op not in _JOINS:
+        return None
+    step = float(case.plan.baseline_encoding(layer.tensor).scale.min())
+    peak = case.statistics.profiles[layer.tensor].peak
+    sizes = {}
+    for name in layer.inputs:
+        measured = case.statistics.layers.get(name)
+        if measured and measured.signal and measured.channel_values.any():
+            sizes[name] = float(np.sqrt(measured.signal / measured.channel_values.sum()))
+    if not sizes or layer.tensor in case.plan.channel_factors:
+        return None
+    small = min(sizes, key=sizes.__getitem__)
+    own_peak = case.statistics.profiles[small].peak if small in case.steps else 3 * sizes[small]
+    if sizes[small] > 2 * STARVED_STEPS * step or peak < _SPREAD * own_peak:
+        return None
+    evidence = (
+        f"{small!r} (RMS {sizes[small]:.3g}) shares one scale with values up to {peak:.3g}, "
+        f"so it is rounded in steps of {step:.3g}"
+    )
+    return _Starved("shared_scale", layer, sizes[small] / step, evidence)
+
+
+def _starved(case: Case, layer: Layer) -> _Starved | None:
+    encoder = case.encoder(layer.tensor)
+    squares = bool(encoder.nodes) and is_square(encoder.nodes[0], case.network.graph)
+    steps = case.steps[layer.tensor]
+    steps = steps[np.isfinite(steps)]
+    if encoder.op in _SQUASHES or squares or encoder is not layer or not len(steps):
+        return None
+    low, high = case.plan.encodings[layer.tensor].code_range
+    span = max(abs(end - float(case.plan.encodings[layer.tensor].zero_point.max())) for end in (low, high))
+    quiet, usual, loud, loudest = np.percentile(steps, [20, 50, 100 * (1 - _FEW_CHANNELS), 100], method="nearest")
+    starved = int(np.count_nonzero(steps < STARVED_STEPS))
+    if quiet >= STARVED_STEPS:
+        return None
+    # The loudest channel's own values account for the range, so no rare value is to blame.
+    if loudest >= _SPREAD * quiet and loudest * _LONG_TAIL >= span:
+        few_are_loud = loudest >= _SPREAD * loud and usual < STARVED_STEPS
+        if few_are_loud and not any(reader.op.startswith("Conv") for reader in case.reading([layer])):
+            count = int(np.count_nonzero(steps * _SPREAD >= loudest))
+            evidence = (
+                f"{count} of {len(steps)} channels are up to {loudest / usual:.0f} times the size of the rest, "
+                f"whose typical value is left with {usual:.2g} steps of the grid"
+            )
+            return _Starved("outliers", layer, usual, evidence)
+        evidence = (
+            f"The channels differ {loudest / steps.min():.0f}-fold in size, so in {starved} of {len(steps)} "
+            f"the typical value is under {STARVED_STEPS} steps of their shared grid"
+        )
+        return _Starved("shared_scale" if _joins_units(case, layer) else "channel_imbalance", layer, quiet, evidence)
+    if usual >= STARVED_STEPS or span < _LONG_TAIL * usual:
+        return None
+    evidence = f"The range is {span / usual:.0f} times the typical value, which is left with {usual:.2g} steps"
+    return _Starved("outliers", layer, usual, evidence)
+
+
+def _joins_units(case: Case, layer: Layer) -> bool:
+    """Whether arithmetic in the model's tail gives the channels different units, as pixels beside probabilities."""
+    return layer.op in operators.ARITHMETIC and all(
+        later.op not in operators.WEIGHTED for later in case.descendants(layer.outputs)
+    )
