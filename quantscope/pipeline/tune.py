@@ -1,7 +1,7 @@
 """`quantscope tune`: the cheapest settings that reach the goal, found without the evaluation set."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import islice
@@ -33,6 +33,7 @@ from quantscope.report.save import write_json
 # The search and the confirmation each score on at most this many samples, which are held in memory.
 _MOST_SCORED = 128
 _FEW_SAMPLES = 30
+_NOTABLE_LOSS_DB = 3.0
 
 Planner = Callable[[Scheme], Plan]
 
@@ -48,7 +49,8 @@ def run_tuning(config: Config, scheme_name: str | None, output: Path | None, pro
         study = open_study(config)
         name, scheme = study.scheme(scheme_name)
         _check_scheme(study, name, scheme)
-        whole = _planner(study, name, study.calibration, progress)
+        # With data.tune, the search itself calibrates on all samples.
+        whole = _planner(study, name, study.calibration, progress) if study.splits.tune else None
         trials, method = _open_trials(study, name, scheme, goal, whole, progress)
         if not trials.goal.affords(cost := relative_cost(trials.plan(scheme))):
             raise InputError(
@@ -56,7 +58,9 @@ def run_tuning(config: Config, scheme_name: str | None, output: Path | None, pro
                 "Start from `precision: int8`, which costs 1, or raise max_cost."
             )
         point = search(trials, scheme)
-        result = _describe(study, name, trials, point, whole, method)
+        schemes = {"start": scheme, "tuned": point.scheme}
+        plans = {key: whole(one) for key, one in schemes.items()} if whole else study.plans(schemes, progress)
+        result = _describe(study, name, trials, point, plans, method)
         if folder:
             text = config_text(config, point.trail, [verdict_line(result), result.method])
             (folder / TUNED_CONFIG_FILE).write_text(text, encoding="utf-8", newline="\n")
@@ -81,12 +85,12 @@ def verdict_line(result: Tuning) -> str:
 
 
 def _check_scheme(study: Study, name: str, scheme: Scheme) -> None:
+    scheme = study.resolve(name, scheme).scheme
     if scheme.precision is None or not Precision.named(scheme.precision).is_integer:
         has = "fixed encodings" if scheme.precision is None else f"precision {scheme.precision}"
         raise InputError(
             f"schemes.{name} has {has}, and `tune` chooses integer settings. Start from `precision: int8`."
         )
-    study.resolve(name, scheme)
 
 
 def _planner(study: Study, name: str, samples: Sequence[Sample], progress: bool) -> Planner:
@@ -95,7 +99,7 @@ def _planner(study: Study, name: str, samples: Sequence[Sample], progress: bool)
 
 
 def _open_trials(
-    study: Study, name: str, scheme: Scheme, keys: TuneGoal, whole: Planner, progress: bool
+    study: Study, name: str, scheme: Scheme, keys: TuneGoal, whole: Planner | None, progress: bool
 ) -> tuple[Trials, str]:
     """The search scores on one half of the samples, and the other half confirms its result."""
     calibration, own = study.splits.calibration, study.splits.tune
@@ -111,7 +115,7 @@ def _open_trials(
     halves = [scored.select(range(middle, len(scored))), scored.select(range(middle))]
     samples = [study.prepared(half.take(_MOST_SCORED))[:] for half in halves]
     searched, confirmed = map(len, samples)
-    if own is None:
+    if whole is None:
         planners = [_planner(study, name, study.prepared(half), progress) for half in reversed(halves)]
         method = (
             f"The search scored on {searched} calibration samples, with ranges from the other {len(halves[1])}. "
@@ -163,14 +167,15 @@ def _agreement(study: Study, dataset: Dataset) -> Agreement:
 
     def agrees(outputs: Tensors, reference: Tensors, sample: Sample) -> float:
         predicted, expected = (scorer.predict(first_item(one, sample), sample) for one in (outputs, reference))
-        return scorer.values([scorer.score(predicted, expected, sample)])["agreement"] or 0.0
+        records, own = ([scorer.score(one, expected, sample)] for one in (predicted, expected))
+        return scorer.summarize(records, own)["agreement"].value or 0.0
 
     return agrees
 
 
-def _describe(study: Study, name: str, trials: Trials, point: Point, whole: Planner, method: str) -> Tuning:
+def _describe(study: Study, name: str, trials: Trials, point: Point, plans: Mapping[str, Plan], method: str) -> Tuning:
     trail, score = point.trail, trials.confirmed(point)
-    plan = whole(point.scheme)
+    plan = plans["tuned"]
     shortfalls = trials.goal.shortfalls(score)
     shortfalls = shortfalls or [f"on the search's samples, {text}" for text in trials.goal.shortfalls(point.score)]
     curve = [
@@ -184,9 +189,11 @@ def _describe(study: Study, name: str, trials: Trials, point: Point, whole: Plan
         for step in trail
     ]
     warnings = [*substitution_warnings(study.network), *study.subject.warnings, *study.splits.warnings, *plan.notes]
+    if study.splits.tune is None:
+        warnings += _final_ranges_warnings(trials, point, plan)
     return Tuning(
         scheme=name,
-        start_plan_hash=whole(trail[0].scheme).hash,
+        start_plan_hash=plans["start"].hash,
         tuned_plan_hash=plan.hash,
         goal=trials.goal.keys,
         met=not shortfalls,
@@ -199,6 +206,17 @@ def _describe(study: Study, name: str, trials: Trials, point: Point, whole: Plan
         tuned_scheme=scheme_keys(point.scheme),
         warnings=[*warnings, *_sample_warnings(trials.goal.keys, score.samples)],
     )
+
+
+def _final_ranges_warnings(trials: Trials, point: Point, plan: Plan) -> list[str]:
+    """The final plan has other ranges than the two that were scored. It should do well on samples that set them."""
+    loss = -trials.goal.gain(point.score, trials.fold.score(plan)).db
+    if loss < _NOTABLE_LOSS_DB:
+        return []
+    return [
+        f"With ranges from all calibration samples, as in `eval`, the search's samples are {loss:.1f} dB worse. "
+        "The result depends on which samples calibrate: give data.tune samples of its own, and tune again."
+    ]
 
 
 def _sample_warnings(goal: TuneGoal, samples: int) -> list[str]:

@@ -30,7 +30,9 @@ def config_text(config: Config, trail: Sequence[Point], heading: Sequence[str]) 
 
 def scheme_keys(scheme: Scheme) -> dict[str, Any]:
     """What a user would write: no defaults, and short forms."""
-    plain = Scheme(precision=scheme.precision).model_dump(mode="json", exclude_none=True, exclude={"precision"})
+    # Beside TIDL options there are no defaults: any key outranks them.
+    bare = Scheme(precision="int8", tidl_options=scheme.tidl_options)
+    plain = bare.model_dump(mode="json", exclude_none=True, exclude={"precision", "tidl_options"})
     keys = scheme.model_dump(mode="json", exclude_none=True)
     return {key: _short(value) for key, value in keys.items() if key not in plain or plain[key] != value}
 
@@ -86,7 +88,7 @@ def _outcome(point: Point, key: str | None = None) -> str:
 def _inline(value: Any, key: str = "") -> str:
     """A name is always quoted, so that it is read back as the same text."""
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{name}: {_inline(item, name)}" for name, item in value.items()) + "}"
-    if key == "match":
+        return "{" + ", ".join(f"{_inline(name)}: {_inline(item, name)}" for name, item in value.items()) + "}"
+    if key == "match" or (isinstance(value, str) and not value.isidentifier()):
         return yaml.safe_dump(value, default_style='"', allow_unicode=True, width=math.inf).strip()
     return yaml.safe_dump([value], default_flow_style=True, width=math.inf).strip()[1:-1]

@@ -22,6 +22,8 @@ _OPTIONS: Mapping[str, tuple[Any, ...]] = {
 }
 # Once the error has fallen this far, a repair that it may have drowned out is tried again.
 _RETRY_DB = 3.0
+_WORTHWHILE_DB = 1.0
+_WORTHWHILE_SHARE = 0.1
 
 
 def describe(key: str, value: Any) -> str:
@@ -34,16 +36,32 @@ class GlobalRepairs:
     def __init__(self, trials: Trials) -> None:
         self._trials = trials
         self._tried_at: dict[str, Point] = {}
+        self._put_off: set[str] = set()
         self._without_effect: set[str] = set()
 
-    def improve(self, point: Point, until_done: bool = True) -> Point:
-        """Try every option that is new, or that was last tried when the error was much larger."""
+    def improve(self, point: Point, until_done: bool = True, before_raising: bool = False) -> Point:
+        """Try every option that is new, was put off, or was last tried when the error was much larger.
+
+        `before_raising` puts off a gain that is small beside what is missing: it may only soften a fault that a wider
+        layer removes, and then do harm.
+        """
         for key, values in _OPTIONS.items():
             if until_done and self._trials.is_done(point):
                 break
             earlier = self._tried_at.get(key)
-            if earlier is None or self._trials.goal.gain(earlier.score, point.score).db >= _RETRY_DB:
-                point = self._tried_at[key] = self._best_of(point, key, values)
+            is_due = earlier is None or self._trials.goal.gain(earlier.score, point.score).db >= _RETRY_DB
+            if not is_due and (before_raising or key not in self._put_off):
+                continue
+            best = self._best_of(point, key, values)
+            missing = self._trials.goal.excess_db(point.score, margin=False)
+            is_small = best.gain.db < min(_WORTHWHILE_DB, _WORTHWHILE_SHARE * missing)
+            self._put_off.discard(key)
+            if before_raising and best is not point and is_small and key != "clamp_masks":
+                self._put_off.add(key)
+                self._trials.reject(best.change.description, best.gain)
+            else:
+                point = best
+            self._tried_at[key] = point
         return point
 
     def _best_of(self, point: Point, key: str, values: tuple[Any, ...]) -> Point:

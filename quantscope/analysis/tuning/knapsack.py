@@ -112,7 +112,7 @@ class Knapsack:
         # A Concat reads its inputs as they are, whatever its own precision.
         readers = (name for name in source.readers if self._plan.by_name[name].layer.op != "Concat")
         of_weights = source.tensor is None and source.probe.planned.layer.weight is not None
-        return dict.fromkeys(readers, False) | {source.layer: of_weights}
+        return {source.layer: of_weights} | dict.fromkeys(readers, False)
 
     def _move(self, source: Source, levels: Mapping[str, Precision]) -> Move | None:
         """None if the noise is gone already, or if the target offers no precision that removes it."""

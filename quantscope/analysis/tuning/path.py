@@ -61,12 +61,13 @@ class Trials:
         self.rejected: dict[str, Rejected] = {}
         self._check = check
         self._confirmed: dict[Point, Score] = {}
-        self._latest: dict[Scheme, Plan] = {}
+        self._latest: dict[str, Plan] = {}
 
     def plan(self, scheme: Scheme) -> Plan:
         """Points hold no plans, which are as large as the model; the last two are kept here."""
-        plan = self._latest.pop(scheme, None) or self.fold.plan(scheme)
-        self._latest = dict([*self._latest.items(), (scheme, plan)][-2:])
+        key = scheme.model_dump_json()
+        plan = self._latest.pop(key, None) or self.fold.plan(scheme)
+        self._latest = dict([*self._latest.items(), (key, plan)][-2:])
         return plan
 
     def start(self, scheme: Scheme) -> Point:

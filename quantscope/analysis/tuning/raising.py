@@ -1,7 +1,6 @@
 """Raises layers in the order that the knapsack predicts, and measures each step."""
 
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -32,11 +31,16 @@ def raise_layers(trials: Trials, survey: Survey, point: Point) -> Point:
         limit = float(trials.goal.loads(point.score).max()) * share_to_remain
         moves = knapsack.solve(limit, trials.goal.keys.max_cost)
         alone = {source: survey.alone_db(point, estimate) for source, estimate in measured.items()}
-        for batch in _batches(moves):
-            tried = _shortest(trials, point, batch, alone)
+        taken = too_few = 0
+        for end in _step_ends(len(moves)):
+            tried = _shortest(trials, point, moves[taken:end], too_few - taken, alone)
             if not trials.goal.affords(tried.figures.cost):
                 return best
-            point = tried
+            too_few = end
+            # Errors can cancel, so some moves help only together. They make one step.
+            if end < len(moves) and not tried.gain.is_measurable and not trials.is_done(tried):
+                continue
+            point, taken = tried, end
             if trials.is_done(point):
                 return point
             newly_met = trials.is_done(point, margin=False) and not trials.is_done(best, margin=False)
@@ -57,17 +61,18 @@ def _loads(trials: Trials, survey: Survey, point: Point, measured: Mapping[Sourc
     return {source: load * scale for source, load in loads.items()}
 
 
-def _batches(moves: Sequence[Move]) -> list[Sequence[Move]]:
-    ends = sorted({round(len(moves) * step / _STEPS) for step in range(_STEPS + 1)})
-    return [moves[start:end] for start, end in pairwise(ends)]
+def _step_ends(moves: int) -> list[int]:
+    return sorted({round(moves * step / _STEPS) for step in range(1, _STEPS + 1)} - {0})
 
 
-def _shortest(trials: Trials, point: Point, moves: Sequence[Move], alone: Mapping[Source, float]) -> Point:
-    """All of `moves`; or, if they reach the goal, the fewest from the front that do."""
+def _shortest(
+    trials: Trials, point: Point, moves: Sequence[Move], too_few: int, alone: Mapping[Source, float]
+) -> Point:
+    """All of `moves`; or, if they reach the goal, the fewest from the front that do. The first `too_few` do not."""
     found = trials.attempt(point, _change(trials, point, moves, alone))
     if trials.goal.excess_db(found.score, margin=True) > 0 or trials.goal.excess_db(point.score, margin=True) <= 0:
         return found
-    too_few, enough = 0, len(moves)
+    enough = len(moves)
     while enough - too_few > 1:
         middle = (too_few + enough) // 2
         tried = trials.attempt(point, _change(trials, point, moves[:middle], alone))

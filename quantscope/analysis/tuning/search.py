@@ -7,17 +7,24 @@ from quantscope.analysis.tuning.raising import raise_layers
 from quantscope.analysis.tuning.sources import Survey
 from quantscope.core.config.scheme import Scheme
 
+# Raising that costs less than this is not worth another round of repairs.
+_NEGLIGIBLE_COST = 0.005
+
 
 def search(trials: Trials, scheme: Scheme) -> Point:
     """Free changes go on until the goal is met with a margin. Cost is spent only if the goal itself is missed."""
     repairs, survey = GlobalRepairs(trials), Survey(trials)
-    point = repairs.improve(repairs.improve(trials.start(scheme)))
+    point = trials.start(scheme)
+    may_raise = trials.goal.affords(point.figures.cost * (1 + 1e-6))
+    for _ in range(2):
+        point = repairs.improve(point, before_raising=may_raise)
     if not trials.is_done(point):
         point = improve_layers(trials, survey, point, scheme)
-    may_raise = trials.goal.affords(point.figures.cost * (1 + 1e-6))
     if trials.is_done(point, margin=False) or not may_raise:
         return point
     raised = raise_layers(trials, survey, point)
+    if trials.is_done(raised) and raised.figures.cost < point.figures.cost + _NEGLIGIBLE_COST:
+        return raised
     repaired = repairs.improve(raised, until_done=False)
     return raised if repaired is raised else _with_fewer_raised(trials, raised, repaired)
 
