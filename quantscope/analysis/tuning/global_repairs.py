@@ -22,8 +22,6 @@ _OPTIONS: Mapping[str, tuple[Any, ...]] = {
 }
 # Once the error has fallen this far, a repair that it may have drowned out is tried again.
 _RETRY_DB = 3.0
-_WORTHWHILE_DB = 1.0
-_WORTHWHILE_SHARE = 0.1
 
 
 def describe(key: str, value: Any) -> str:
@@ -42,8 +40,7 @@ class GlobalRepairs:
     def improve(self, point: Point, until_done: bool = True, before_raising: bool = False) -> Point:
         """Try every option that is new, was put off, or was last tried when the error was much larger.
 
-        `before_raising` puts off a gain that is small beside what is missing: it may only soften a fault that a wider
-        layer removes, and then do harm.
+        `before_raising` puts off small gains.
         """
         for key, values in _OPTIONS.items():
             if until_done and self._trials.is_done(point):
@@ -53,8 +50,7 @@ class GlobalRepairs:
             if not is_due and (before_raising or key not in self._put_off):
                 continue
             best = self._best_of(point, key, values)
-            missing = self._trials.goal.excess_db(point.score, margin=False)
-            is_small = best.gain.db < min(_WORTHWHILE_DB, _WORTHWHILE_SHARE * missing)
+            is_small = self._trials.goal.is_small(best.gain, point.score)
             self._put_off.discard(key)
             if before_raising and best is not point and is_small and key != "clamp_masks":
                 self._put_off.add(key)

@@ -15,6 +15,8 @@ BROKEN_NOISE = 1e6
 # A gain must be this large, and this many standard errors above zero: 90% one-sided.
 _LEAST_GAIN_DB = 0.1
 STANDARD_ERRORS = 1.28
+_WORTHWHILE_DB = 1.0
+_WORTHWHILE_SHARE = 0.1
 # How much noise to remove at a time while only agreement is missed.
 _AGREEMENT_STEP_DB = 3.0
 
@@ -134,6 +136,10 @@ class Goal:
         if self.keys.min_agreement is not None and (score.agreement or 0) < self.keys.min_agreement:
             return max(excess, _AGREEMENT_STEP_DB)
         return excess
+
+    def is_small(self, gain: Gain, before: Score) -> bool:
+        """Beside what is missing. Such a repair may only soften a fault that a wider layer removes, and then harm."""
+        return gain.db < min(_WORTHWHILE_DB, _WORTHWHILE_SHARE * self.excess_db(before, margin=False))
 
     def affords(self, cost: float) -> bool:
         return self.keys.max_cost is None or cost <= self.keys.max_cost * (1 + 1e-9)

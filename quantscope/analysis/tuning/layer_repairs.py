@@ -55,7 +55,7 @@ class _Option:
         return Estimate(np.sum([part.rows[:count] for part in parts], axis=0), parts[0].strata)
 
 
-def improve_layers(trials: Trials, survey: Survey, point: Point, given: Scheme) -> Point:
+def improve_layers(trials: Trials, survey: Survey, point: Point, given: Scheme, before_raising: bool) -> Point:
     """`given` is the user's scheme. What its rules set for a layer is left as it is."""
     weights = trials.goal.weights(point.score)
     parts = _noisiest(survey.measure(point, share_to_remain=1), weights, trials.settings(given))
@@ -78,9 +78,10 @@ def improve_layers(trials: Trials, survey: Survey, point: Point, given: Scheme) 
         return point
     change = Change("repair", f"{len(rules)} free setting(s) for single layers", {"layers": rules}, tuple(reasons))
     tried = trials.attempt(point, change)
-    if not tried.gain.is_measurable:
-        trials.reject(change.description, tried.gain)
-    return tried if tried.gain.is_measurable else point
+    if tried.gain.is_measurable and not (before_raising and trials.goal.is_small(tried.gain, point.score)):
+        return tried
+    trials.reject(change.description, tried.gain)
+    return point
 
 
 def _noisiest(measured: Mapping[Source, Estimate], weights: Array, given: Mapping[str, LayerSettings]) -> list[_Part]:

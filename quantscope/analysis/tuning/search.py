@@ -19,14 +19,17 @@ def search(trials: Trials, scheme: Scheme) -> Point:
     for _ in range(2):
         point = repairs.improve(point, before_raising=may_raise)
     if not trials.is_done(point):
-        point = improve_layers(trials, survey, point, scheme)
-    if trials.is_done(point, margin=False) or not may_raise:
+        point = improve_layers(trials, survey, point, scheme, before_raising=may_raise)
+    if may_raise and not trials.is_done(point, margin=False):
+        raised = raise_layers(trials, survey, point)
+        if trials.is_done(raised) and raised.figures.cost < point.figures.cost + _NEGLIGIBLE_COST:
+            return raised
+        repaired = repairs.improve(raised, until_done=False)
+        point = raised if repaired is raised else _with_fewer_raised(trials, raised, repaired)
+    # A last round reaches the layers that are the noisiest now.
+    if trials.is_done(point, margin=False):
         return point
-    raised = raise_layers(trials, survey, point)
-    if trials.is_done(raised) and raised.figures.cost < point.figures.cost + _NEGLIGIBLE_COST:
-        return raised
-    repaired = repairs.improve(raised, until_done=False)
-    return raised if repaired is raised else _with_fewer_raised(trials, raised, repaired)
+    return improve_layers(trials, survey, point, scheme, before_raising=False)
 
 
 def _with_fewer_raised(trials: Trials, raised: Point, repaired: Point) -> Point:
