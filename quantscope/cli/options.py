@@ -12,6 +12,9 @@ Output = Annotated[
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a config value: data.eval.limit=100.")
 ]
+Scheduler = Annotated[
+    str | None, typer.Option("--scheduler", metavar="ADDRESS", help="A Dask scheduler to spread the samples over.")
+]
 SchemeName = Annotated[
     str | None, typer.Option("--scheme", metavar="NAME", help="Which scheme; needed if the config has several.")
 ]

@@ -90,14 +90,21 @@ def fingerprint(*values: object) -> str:
 
 
 @cache
-def environment() -> str:
-    """A fingerprint of quantscope's own files, every installed package's version, and the processor."""
+def code_version() -> str:
+    """A fingerprint of quantscope's own files, and the versions of the libraries that compute for it."""
+    from importlib.metadata import version
+
     package = Path(__file__).parents[1]
-    files = sorted(path for path in package.rglob("*") if path.suffix in (".py", ".yaml"))
+    files = sorted([*package.rglob("*.py"), *package.glob("core/profiles/*")])
+    hashes = [hashlib.sha256(path.read_bytes()).hexdigest() for path in files]
+    return fingerprint(hashes, [version(name) for name in ("apache-tvm", "numpy", "onnxruntime", "pillow")])
+
+
+@cache
+def environment() -> str:
+    """A fingerprint of the code, the processor, and every installed package, since hooks may use any."""
     installed = sorted(path.name for folder in sys.path if folder for path in Path(folder).glob("*.*-info"))
-    return fingerprint(
-        [hashlib.sha256(path.read_bytes()).hexdigest() for path in files], installed, sys.version, _processor()
-    )
+    return fingerprint(code_version(), installed, sys.version, _processor())
 
 
 def _processor() -> list[str]:

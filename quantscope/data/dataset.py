@@ -1,11 +1,13 @@
 """An ordered subset of a source, fitted to a model's inputs."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 from quantscope.core.errors import InputError
+from quantscope.core.files import stamp
+from quantscope.core.memory import fingerprint
 from quantscope.core.sample import InputSpec, Sample
 from quantscope.data.classes import Classes
 from quantscope.data.feeds import FeedError, build_feed
@@ -20,6 +22,16 @@ class Dataset:
     inputs: tuple[InputSpec, ...]
     indices: tuple[int, ...]
     side_files: tuple[Path, ...] = ()
+    # Opens the whole source again, for a cluster's worker.
+    reopen: Callable[[], "Dataset"] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopened, (self.reopen, self.indices, self._witness())
+
+    def _witness(self) -> str:
+        """What another machine must see too, for its samples to be these."""
+        files = [(str(path), stamp(path).size, stamp(path).modified_ns) for path in self.files()]
+        return fingerprint(len(self.reader), files, [sample.inputs for sample in self.take(1)])
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -86,3 +98,15 @@ class Dataset:
             self.reader.inspect(index)
         for _ in in_file_order if self.reader.cheap else self.take(1):
             pass
+
+
+def _reopened(reopen: Callable[[], Dataset], indices: tuple[int, ...], witness: str) -> Dataset:
+    advice = "Put the data and hooks on a file system that all machines share under the same path."
+    try:
+        dataset = replace(reopen(), indices=indices)
+        is_same = max(indices, default=0) < len(dataset.reader) and dataset._witness() == witness
+    except (InputError, OSError) as error:
+        raise InputError(f"A worker cannot open the data: {error} {advice}") from error
+    if not is_same:
+        raise InputError(f"A worker finds other data in {dataset.reader.origin} than this machine does. {advice}")
+    return dataset

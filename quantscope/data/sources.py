@@ -1,6 +1,7 @@
 """Opening the source that a config describes."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from quantscope.core.config.data import Source
@@ -54,7 +55,8 @@ def open_unchecked(source: Source, inputs: Sequence[InputSpec], with_labels: boo
         reader = _open_values(source, inputs, classes, with_labels)
     hooks = [hook_file(source.preprocess)] if isinstance(source.preprocess, str) else []
     side_files = [file for file in (source.coco, source.labels, source.classes, *hooks) if file and file.is_file()]
-    return Dataset(reader, tuple(inputs), tuple(range(len(reader))), tuple(side_files))
+    reopen = partial(open_unchecked, source, inputs, with_labels)
+    return Dataset(reader, tuple(inputs), tuple(range(len(reader))), tuple(side_files), reopen)
 
 
 def _open_images(

@@ -23,6 +23,7 @@ class Scorer(Scoreboard):
         self, names: Sequence[str], postprocess: str | None, dataset: Dataset, output_names: Sequence[str]
     ) -> None:
         super().__init__(names)
+        self._names = tuple(names)
         self._dataset, self._output_names = dataset, tuple(output_names)
         self._postprocess, self._hook = postprocess, load_hook(postprocess) if postprocess else None
         self._checked_class_counts: set[int] = set()
@@ -41,6 +42,10 @@ class Scorer(Scoreboard):
                     )
             if isinstance(metric, Classification):
                 self._check_labels(name, classes=0)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A cluster's worker loads the hooks from their files."""
+        return Scorer, (self._names, self._postprocess, self._dataset, self._output_names)
 
     def predict(self, outputs: Mapping[str, Array], sample: Sample) -> Any:
         """The hook's result, else the first output. NaN never reaches the hook, whose thresholds would hide it."""

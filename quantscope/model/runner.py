@@ -39,6 +39,7 @@ class Runner:
 
     def __init__(self, graph: Graph, optimize: bool = True) -> None:
         self.graph = graph
+        self._optimize = optimize
         options = ort.SessionOptions()
         options.intra_op_num_threads = 1
         options.log_severity_level = 4
@@ -70,6 +71,10 @@ class Runner:
         except Exception as error:  # onnxruntime's exceptions share no base class
             raise EngineError(f"onnxruntime cannot load the graph: {_reason(error)}") from error
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A session cannot travel to a cluster's worker, so it is built again there."""
+        return Runner, (self.graph, self._optimize)
+
     def run(self, feed: Feed) -> dict[str, Array]:
         """The graph's outputs by name. Keys of `feed` that the graph does not take are ignored."""
         inputs = {spec.name: np.asarray(feed[spec.name], order="C") for spec in self.graph.inputs}
@@ -90,6 +95,9 @@ class SwitchingRunner:
         self._graphs = {True: graph, False: graph.extract(few)}
         self._current: Runner | None = None
         self._lock = threading.Lock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_current": None}
 
     def run(self, feed: Feed, everything: bool) -> dict[str, Array]:
         with self._lock:

@@ -134,7 +134,7 @@ class Measurer:
         done, saved = checkpoint.resume()
         if saved:
             total.merge(saved)
-        for shard in map_shards(work, positions[done:], label):
+        for shard in map_shards(work, positions[done:], label, portable=True):
             outputs.add(shard.baseline_outputs)
             total.merge(shard)
             checkpoint.offer(len(total.records[BASELINE]), total)

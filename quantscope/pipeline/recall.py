@@ -13,6 +13,7 @@ from quantscope.core.config.scheme import Scheme
 from quantscope.core.files import FileHashes, stamp
 from quantscope.core.hooks import files_read, hook_file
 from quantscope.core.memory import Memory, environment, fingerprint
+from quantscope.core.shards import has_cluster
 from quantscope.core.target import Target
 from quantscope.data import Dataset, Splits
 
@@ -99,6 +100,8 @@ class Recall:
     def _with_hooks(self, memory: Memory, references: Sequence[str]) -> Memory:
         if not memory or not references:
             return memory
+        if has_cluster():  # what hooks read on a worker goes unseen
+            return Memory()
         read = files_read(references)
         if any(stamp(path) != stamped for path, stamped in read.items()):  # a hook still holds its old content
             return Memory()

@@ -79,7 +79,7 @@ def observe(
         return shard
 
     total = empty()
-    for shard in map_shards(collect, range(len(samples)), label):
+    for shard in map_shards(collect, range(len(samples)), label, portable=True):
         for name, distribution in shard.distributions.items():
             total.distributions[name].merge(distribution)
         for key, sums in shard.moments.items():
