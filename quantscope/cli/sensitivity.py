@@ -6,7 +6,7 @@ import typer
 
 from quantscope.api.arguments import output_folder
 from quantscope.api.sensitivity import sensitivity
-from quantscope.cli.options import ConfigPath, Output, Overrides, SchemeName
+from quantscope.cli.options import ConfigPath, Output, Overrides, Scheduler, SchemeName
 from quantscope.core.config.root import load_config
 from quantscope.core.plain import printable
 from quantscope.core.tuning_results import SENSITIVITY_FILE, Sensitivity
@@ -20,12 +20,12 @@ def sensitivity_command(
     exhaustive: Annotated[bool, typer.Option("--exhaustive", help="Run every layer on every sample.")] = False,
     output: Output = None,
     overrides: Overrides = None,
+    scheduler: Scheduler = None,
 ) -> None:
     """Rank layers by the output error that each causes alone."""
     config = load_config(path, overrides or ())
-    _print(
-        sensitivity(config, scheme, exhaustive=exhaustive, output=output, progress=True), output_folder(config, output)
-    )
+    result = sensitivity(config, scheme, exhaustive=exhaustive, output=output, progress=True, scheduler=scheduler)
+    _print(result, output_folder(config, output))
 
 
 def _print(result: Sensitivity, output: Path | None) -> None:
@@ -34,17 +34,17 @@ def _print(result: Sensitivity, output: Path | None) -> None:
     from rich.table import Table
     from rich.text import Text
 
+    console = Console(highlight=False)
     table = Table("layer", "op", box=box.SIMPLE_HEAD, show_edge=False)
-    table.columns[0].overflow = "fold"
     for heading in ("alone, dB", "share", "samples", "blame"):
         table.add_column(heading, justify="right", no_wrap=True)
     harmful = [layer for layer in result.layers if layer.status != "exact"]
     for layer in harmful[:_SHOWN_LAYERS]:
-        names = (Text(printable(layer.name)), Text(printable(layer.op)))
+        names = (Text(printable(_tail(layer.name, console.width - 54))), Text(printable(layer.op)))
         table.add_row(*names, _decibels(layer.sqnr_db), f"{layer.noise_share:.1%}", str(layer.samples), layer.blame)
     if rest := harmful[_SHOWN_LAYERS:]:
         table.add_row(f"{len(rest)} more", "", "", f"{sum(layer.noise_share for layer in rest):.1%}")
-    Console(highlight=False).print(table)
+    console.print(table)
     typer.echo(
         f"Output SQNR on {result.samples} samples, in dB: {_decibels(result.sqnr_db)} with every layer quantized, "
         f"{_decibels(result.summed_sqnr_db)} from adding up the layers."
@@ -59,6 +59,12 @@ def _print(result: Sensitivity, output: Path | None) -> None:
 def print_report_hint(output: Path) -> None:
     if (output / "report.json").exists():
         typer.echo(printable(f"To add this to report.html: quantscope report {shlex.quote(str(output))}"))
+
+
+def _tail(name: str, room: int) -> str:
+    """The end of a long name says more than its start."""
+    room = max(room, 20)
+    return name if len(name) <= room else f"...{name[3 - room :]}"
 
 
 def _decibels(value: float | None) -> str:

@@ -7,7 +7,6 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from quantscope.analysis.sensitivity.bench import map_samples
 from quantscope.analysis.sensitivity.meter import judged_tensors, substitution_warnings
 from quantscope.analysis.tuning.config_text import config_text, scheme_keys
 from quantscope.analysis.tuning.folds import Agreement, Fold, Tensors, meter_and_goal
@@ -18,6 +17,7 @@ from quantscope.core.config.scheme import Scheme
 from quantscope.core.errors import InputError
 from quantscope.core.precision import Precision
 from quantscope.core.sample import Sample
+from quantscope.core.shards import map_samples
 from quantscope.core.tuning_results import TUNED_CONFIG_FILE, TUNING_FILE, Step, Tuning
 from quantscope.data import Dataset
 from quantscope.engines.choose import open_engine

@@ -1,5 +1,8 @@
 import json
+import platform
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import onnx
@@ -90,6 +93,25 @@ def test_unsigned_and_native_files_hold_the_same_values(cnn):
         assert absent not in types
         outputs.append(reference_outputs(path, cnn[1])[0])
     np.testing.assert_array_equal(*outputs)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("valgrind"), reason="needs valgrind on x86")
+def test_no_kernel_saturates_without_vnni(tmp_path):
+    """Valgrind's processor has AVX2 and no VNNI. Codes near 255 times weights near 127 overflow 16 bits in pairs."""
+    weights = np.random.default_rng(0).uniform(0.8, 1, (64, 16)).astype(np.float32)
+    arrays = {"x": np.random.default_rng(1).uniform(0.5, 1, (8, 64)).astype(np.float32)}
+    model = save_model(tmp_path, "g (float[N, 64] x) => (float[N, 16] y) { y = MatMul(x, w) }", w=weights)
+    for folder, native in (("usual", False), ("native", True)):
+        quantscope.export(config_for(model, arrays), native=native, output=tmp_path / folder)
+    script = """if True:
+        import numpy as np, onnxruntime as ort
+        for folder in ("usual", "native"):
+            np.save(folder, ort.InferenceSession(f"{folder}/model_qdq.onnx").run(None, dict(np.load("data.npz")))[0])
+    """
+    subprocess.run(["valgrind", "-q", "--tool=none", sys.executable, "-c", script], cwd=tmp_path, check=True)
+    usual, native = (sqnr(arrays["x"] @ weights, np.load(tmp_path / f"{name}.npy")) for name in ("usual", "native"))
+    assert usual > 50
+    assert native < 20
 
 
 def test_the_file_keeps_the_interface_and_the_node_names(cnn):

@@ -1,14 +1,11 @@
 """Runs probes on samples, and stops early on those that need no more."""
 
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Self, TypeVar
+from typing import Self
 
 import numpy as np
-from tqdm import tqdm
 
 from quantscope.analysis.sensitivity.meter import Meter
 from quantscope.analysis.sensitivity.probes import LoadedProbe, Probe
@@ -16,23 +13,12 @@ from quantscope.analysis.sensitivity.stepwise import Stepwise
 from quantscope.core.arrays import Array
 from quantscope.core.errors import EngineError
 from quantscope.core.sample import Sample
-from quantscope.core.shards import thread_count
+from quantscope.core.shards import map_samples
 from quantscope.model.runner import blaming
 from quantscope.quant.plan import Plan
 
 # A sample with this many times the mean error is hard.
 _HARD = 3.0
-
-Result = TypeVar("Result")
-
-
-def map_samples(work: Callable[[int], Result], positions: Sequence[int], label: str | None = None) -> list[Result]:
-    """One sample a task, since a round may have fewer samples than a shard. With a `label`, show progress."""
-    interval = 0.1 if sys.stderr.isatty() else 15
-    with ThreadPoolExecutor(thread_count()) as pool:
-        results = pool.map(work, positions)
-        pace = {"mininterval": interval, "delay": interval}
-        return list(tqdm(results, label, len(positions), leave=False, disable=not label, unit=" samples", **pace))  # type: ignore[call-overload]
 
 
 @dataclass(frozen=True)
@@ -144,7 +130,7 @@ class Bench:
             return [self._noise(loaded[probe], values) for probe in due[position]]
 
         label = f"running {len(loaded)} probes" if self._progress else None
-        for position, noises in zip(positions, map_samples(run_sample, positions, label), strict=True):
+        for position, noises in zip(positions, map_samples(run_sample, positions, label, portable=True), strict=True):
             for probe, noise in zip(due[position], noises, strict=True):
                 self._results[probe][position] = noise
 

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from quantscope.analysis.sensitivity.bench import Bench, Estimate, Strata, doubling, map_samples
+from quantscope.analysis.sensitivity.bench import Bench, Estimate, Strata, doubling
 from quantscope.analysis.sensitivity.meter import Meter, judged_tensors, substitution_warnings
 from quantscope.analysis.sensitivity.probes import Probe
 from quantscope.core.arrays import Array
 from quantscope.core.errors import InputError
 from quantscope.core.sample import Sample
+from quantscope.core.shards import map_samples
 from quantscope.core.statistics import decibels
 from quantscope.core.tuning_results import LayerSensitivity, Sensitivity
 from quantscope.engines.base import Engine
@@ -107,7 +108,8 @@ def _whole_model(plan: Plan, meter: Meter, samples: Sequence[Sample], progress: 
                 reference = baseline.run(sample.inputs)
             return meter.signal(reference), engine_noise(engine, plan, meter, sample, reference)[0]
 
-        results = map_samples(run_sample, range(len(samples)), "running the whole model" if progress else None)
+        label = "running the whole model" if progress else None
+        results = map_samples(run_sample, range(len(samples)), label, portable=True)
     return np.sum([signal for signal, _ in results], axis=0), [noise for _, noise in results]
 
 

@@ -8,7 +8,6 @@ from typing import TypeAlias
 
 import numpy as np
 
-from quantscope.analysis.sensitivity.bench import map_samples
 from quantscope.analysis.sensitivity.meter import Meter, judged_tensors
 from quantscope.analysis.sensitivity.ranking import engine_noise
 from quantscope.analysis.tuning.goal import Goal, Score
@@ -17,6 +16,7 @@ from quantscope.core.config.root import TuneGoal
 from quantscope.core.config.scheme import Scheme
 from quantscope.core.errors import InputError
 from quantscope.core.sample import Sample
+from quantscope.core.shards import map_samples
 from quantscope.core.statistics import MIN_CHANNEL_VALUES
 from quantscope.engines.base import Engine
 from quantscope.model.network import Network
