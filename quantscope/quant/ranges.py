@@ -1,6 +1,7 @@
 """Calibration methods: each picks the range of values that an encoding should cover."""
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from quantscope.core.arrays import Array
 from quantscope.core.config.scheme import WeightCalibration
@@ -62,7 +63,7 @@ def _least_squared_error(values: Distribution, grid: Grid) -> tuple[float, float
     return float(lows[best]), float(highs[best])
 
 
-def _binned_error(lower: Array, upper: Array, counts: Array, grid: Grid, low: float, high: float) -> float:
+def _binned_error(lower: Array, upper: Array, counts: Array, grid: Grid, low: ArrayLike, high: ArrayLike) -> float:
     """The squared error bin by bin. It sees what a very common value, such as ReLU6's 6, loses to rounding."""
     scale, zero_point = grid.parameters(low, high)
     first, last = np.iinfo(grid.dtype).min - zero_point, np.iinfo(grid.dtype).max - zero_point

@@ -29,6 +29,7 @@ class Suspect:
 
     `fixes` go from the cheapest to the surest, and each covers all of the layers. A `certain` fault is reported even
     if no trial shows that it reaches the outputs. `watched` tensors must be finite for a fix to count.
+    `control` is the part of the surest fix that concerns other layers: what it gains alone is not this fault's doing.
     """
 
     kind: FindingKind
@@ -36,11 +37,12 @@ class Suspect:
     fixes: Sequence[Fix]
     certain: bool = False
     watched: Sequence[str] = ()
+    control: Sequence[Fix] = ()
 
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """A scheme's run. The first `compared` of `samples` were compared, and `replan` makes the plan of a changed scheme."""
+    """A scheme's run. The first `compared` of `samples` were compared. `replan` plans a changed scheme."""
 
     scheme: Scheme
     plan: Plan

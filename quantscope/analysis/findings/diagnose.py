@@ -66,7 +66,7 @@ def _judge(case: Case, suspects: list[Suspect]) -> list[Finding]:
             applied[suspect.kind] = fix
     tried = dict(applied)
     for suspect in reversed(suspects):
-        if suspect.kind in applied and not _gains(suspect, applied[suspect.kind], applied, trials):
+        if suspect.kind in applied and not _does_damage(suspect, applied, trials):
             del applied[suspect.kind]
 
     judged: list[tuple[float, list[Finding]]] = []
@@ -79,7 +79,7 @@ def _judge(case: Case, suspects: list[Suspect]) -> list[Finding]:
             others = "with the other findings fixed, " if len(applied) > 1 and not direct else ""
             effect = f"{others}the fix takes {shown.describe()} on {len(trials.samples)} samples"
             judged.append((gain.before, _findings(suspect, "error", effect, fix)))
-        elif suspect.certain:
+        elif suspect.certain or (suspect.kind not in tried and _looks_damaged(case)):
             judged.append((np.inf, _unconfirmed(case, suspect, tried.get(suspect.kind), trials)))
     return [finding for _, findings in sorted(judged, key=lambda entry: entry[0]) for finding in findings]
 
@@ -97,6 +97,12 @@ def _surest_fix(suspect: Suspect, applied: Mapping[FindingKind, Fix], trials: Tr
         if outcome and outcome.failed.isdisjoint(suspect.watched):
             return fix
     return None
+
+
+def _does_damage(suspect: Suspect, applied: Mapping[FindingKind, Fix], trials: Trials) -> bool:
+    others = [fix for kind, fix in applied.items() if kind != suspect.kind]
+    before, after = trials.outcome([*others, *suspect.control]), trials.outcome(list(applied.values()))
+    return bool(before and after and gains(before, after))
 
 
 def _gains(suspect: Suspect, fix: Fix, applied: Mapping[FindingKind, Fix], trials: Trials) -> list[Gain]:
@@ -130,13 +136,15 @@ def _harms(before: Outcome, after: Outcome) -> bool:
 
 
 def _unconfirmed(case: Case, suspect: Suspect, fix: Fix | None, trials: Trials) -> list[Finding]:
-    """A certain fault whose fix is missing, or did not repair the outputs."""
+    """A fault for which there is no fix to try, or a certain one whose fix did not repair the outputs."""
     rows = [case.statistics.outputs[name] for name in case.ends if name in case.statistics.outputs]
-    if any(row.nonfinite for row in rows) and suspect.kind != "mask_constant":
+    if any(row.nonfinite for row in rows) and suspect.watched:
         return _findings(suspect, "error", "the outputs hold NaN or infinity", None)
     if fix is None:
-        severity: Severity = "error" if _looks_damaged(case) else "warning"
-        return _findings(suspect, severity, "no setting that was tried removes it", None)
+        # Without a trial, the damage is known to be this fault's only if it starts in an output.
+        in_output = any(case.network.layer_of[name].name in suspect.evidence for name in case.ends)
+        severity: Severity = "error" if (in_output or suspect.certain) and _looks_damaged(case) else "warning"
+        return _findings(suspect, severity, "no setting of this target and config removes it", None)
     before, after = _unchanged(trials), trials.outcome([fix])
     wholes = [view for view in before.figures if view.kind == "whole"]
     helps = after and any(after.figures[view] > before.figures[view] + 3 for view in wholes)

@@ -65,7 +65,9 @@ def resolution_suspects(case: Case, masked: Collection[Layer], damaged: bool) ->
                 evidence[fault.layer.name] = fault.evidence
         if evidence:
             raised = _tail(case, affected) if kind == "shared_scale" else [*affected, *readers]
-            yield Suspect(kind, evidence, _fixes(case, kind, affected, raised, faults))
+            at_fault = {*affected, *(fault.layer for fault in faults)}
+            control = fixes.wider(case, [layer for layer in raised if layer not in at_fault])[-1:]
+            yield Suspect(kind, evidence, _fixes(case, kind, affected, raised, faults), control=control)
 
 
 def _fixes(

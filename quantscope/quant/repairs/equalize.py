@@ -29,8 +29,6 @@ from quantscope.quant.repairs.reach import LARGEST_FACTOR, channel_reach
 # A norm of this order stands in for the maximum, and has a gradient for every channel.
 _ORDER = 16
 _STEPS = 120
-# In natural logarithms of a factor.
-_SMALL_CHANGE = 0.4
 _TINY = 1e-300
 
 
@@ -82,22 +80,7 @@ def equalizing_factors(
         step = np.clip((np.log(shrinks) - np.log(grows)) / (2 * _ORDER), -0.25, 0.25)
         velocity = np.where(velocity * step > 0, 0.6 * velocity, 0) + step
         factors = np.where(chosen, np.clip(factors * np.exp(velocity), 1 / LARGEST_FACTOR, LARGEST_FACTOR), start)
-    return _without_small_changes(factors, flow, chosen)
-
-
-def _without_small_changes(factors: Array, flow: Flow, chosen: Array) -> Array:
-    """Leaves a channel alone if its factor is near its tensor's median, and moves one far from it all the way.
-
-    A small change gains less than it risks: the channel may clip on new data, and a ReLU6's bound leaves the grid.
-    """
-    logs, pending = np.log(factors), chosen.copy()
-    for channels in sorted(flow.tensors.values(), key=lambda channels: -len(channels.variables)):
-        group = np.unique(channels.variables[pending[channels.variables]])
-        if len(group) == len(np.unique(channels.variables)):
-            logs[group] -= np.median(logs[group])
-        pending[group] = False
-    kept = 1 - (_SMALL_CHANGE / np.maximum(np.abs(logs), _SMALL_CHANGE)) ** 2
-    return np.where(chosen, np.exp(logs * kept), factors)
+    return factors
 
 
 def _activation_terms(
