@@ -22,6 +22,8 @@ _OPTIONS: Mapping[str, tuple[Any, ...]] = {
 }
 # Once the error has fallen this far, a repair that it may have drowned out is tried again.
 _RETRY_DB = 3.0
+# A few samples seldom show the rare ones that clip, which a large evaluation set has.
+_HEADROOM_DB = 3.0
 
 
 def describe(key: str, value: Any) -> str:
@@ -43,7 +45,7 @@ class GlobalRepairs:
         `before_raising` puts off small gains.
         """
         for key, values in _OPTIONS.items():
-            if until_done and self._trials.is_done(point):
+            if until_done and self._is_enough(point):
                 break
             earlier = self._tried_at.get(key)
             is_due = earlier is None or self._trials.goal.gain(earlier.score, point.score).db >= _RETRY_DB
@@ -59,6 +61,11 @@ class GlobalRepairs:
                 point = best
             self._tried_at[key] = point
         return point
+
+    def _is_enough(self, point: Point) -> bool:
+        """The user's scheme is left alone if it will do. Once it is changed, more headroom costs nothing."""
+        headroom = _HEADROOM_DB if point.previous else 0
+        return self._trials.goal.excess_db(point.score, margin=True) <= -headroom and self._trials.is_done(point)
 
     def _best_of(self, point: Point, key: str, values: tuple[Any, ...]) -> Point:
         if key in ("clamp_masks", "smooth") and getattr(point.scheme, key):
