@@ -11,7 +11,6 @@ from quantscope.analysis.details import plot_arrays
 from quantscope.analysis.device.diagnosis import Diagnosis, diagnose
 from quantscope.analysis.device.symptoms import listing
 from quantscope.core.arrays import Array
-from quantscope.core.config.root import Config
 from quantscope.core.config.traces import TraceSource
 from quantscope.core.errors import InputError
 from quantscope.core.results import Run
@@ -98,11 +97,7 @@ def _scorer(study: Study, dataset: Dataset, matched: MatchedTrace) -> tuple[Scor
     metrics = zip(config.metrics, Scoreboard(config.metrics).metrics.values(), strict=True)
     possible = [name for name, metric in metrics if dataset.labelled or not metric.needs_labels]
     skipped = [name for name in config.metrics if name not in possible]
-    notes = (
-        [f"No {listing(skipped)}: the trace's inputs have no labels. Set its `labels`, also for rules on metrics."]
-        if skipped
-        else []
-    )
+    notes = [f"No {listing(skipped)}: the trace's inputs have no labels. Set its `labels`."] if skipped else []
     return Scorer(possible, config.postprocess, dataset, network.graph.outputs) if possible else None, notes
 
 
@@ -142,7 +137,7 @@ def run_devices(
         traced.details[f"{name}/samples"] = np.asarray(device.dataset.indices)
         traced.details |= plot_arrays(name, measured.device.plots, measured.device.layers)
         if device.scorer:
-            _add_metrics(traced, name, device.scorer, measured, study.config)
+            _add_metrics(traced, name, device.scorer, measured, study.config.seed)
     return traced
 
 
@@ -164,10 +159,8 @@ def _measure(
         return TraceMeasurer(diagnosis.view, baseline, config.compare, device.scorer, other, expected).measure(label)
 
 
-def _add_metrics(traced: TraceRuns, name: str, scorer: Scorer, measured: TraceMeasurements, config: Config) -> None:
-    metrics = scorer.summarize(measured.records, measured.baseline_records, seed=config.seed)
+def _add_metrics(traced: TraceRuns, name: str, scorer: Scorer, measured: TraceMeasurements, seed: int) -> None:
+    metrics = scorer.summarize(measured.records, measured.baseline_records, seed=seed)
     traced.runs[name] = traced.runs[name].model_copy(update={"metrics": metrics})
-    if len(scorer.metrics) < len(config.metrics):
-        return  # saved records serve all of a config's metrics, and these hold no labels
     for group, records in (("metrics", measured.records), ("baseline_metrics", measured.baseline_records)):
         traced.details |= {f"{name}/{group}/{key}": values for key, values in scorer.to_arrays(records).items()}

@@ -97,7 +97,7 @@ class TraceMeasurer:
         fp32 = reference = self._baseline.run(sample, traced)
         if other := self._reference:
             shared = (name for name in names if name in other.matched.matches)
-            reference = fp32 | {name: other.tensor(name, position).as_operand() for name in shared}
+            reference = fp32 | {name: other.tensor(name, position).dequantize() for name in shared}
         self._comparers[0].add_outputs(shard.device, frame, reference, sample.inputs)
         for comparer in self._comparers if traced else ():
             comparer.add_layers(shard.device, frame, reference, sample.inputs)

@@ -11,6 +11,7 @@ from quantscope.core.statistics import left_out
 from quantscope.core.trace import Tensor, TraceEntry
 from quantscope.model.network import Network
 from quantscope.traces.layouts import Layout, layouts_between, squeezed
+from quantscope.traces.power import power
 
 # Scores stop here, so that two fits that differ only by float32's noise tie.
 PERFECT_DB = 100.0
@@ -20,6 +21,7 @@ _MIN_VALUES_PER_GAIN = 16
 # Saturation earns at most this much, or a tensor would fit the output of the Relu after it as well as its own.
 _SATURATION_CREDIT_DB = 15.0
 _SKETCH_VALUES = 1024
+_ALIKE = 0.3
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,13 +75,20 @@ class Pool:
         """The free entries whose sketches are most like the prediction's."""
         index = self._index(predicted.shape)
         found: dict[str, TraceEntry] = {}
-        for row in np.argsort(-(index.sketches @ _sketch(predicted)), kind="stable") if index.options else ():
+        likeness = np.einsum("ij,j->i", index.sketches, _sketch(predicted)) if index.options else np.zeros(0)
+        for row in np.argsort(-likeness, kind="stable"):
             entry = index.options[row][0]
             if entry.name in self.free:
                 found[entry.name] = entry
             if len(found) == count:
                 break
         return list(found.values())
+
+    def resembles(self, entry: TraceEntry, predicted: Array) -> bool:
+        """A quick test for a free entry. One that fails it fits poorly."""
+        index, sketch = self._index(predicted.shape), _sketch(predicted)
+        rows = [row for row, (other, _) in enumerate(index.options) if other is entry]
+        return not sketch.any() or any(np.einsum("i,i", index.sketches[row], sketch) > _ALIKE for row in rows)
 
     def fits(self, entry: TraceEntry, tensor: str, predicted: Array) -> list[Fit]:
         """One for each layout, the likeliest first."""
@@ -102,14 +111,18 @@ class Pool:
         for excluded in (left_out(predicted, self._network.mask_levels.get(tensor)), left_out(values, None)):
             if excluded is not None:
                 wanted[excluded] = actual[excluded] = 0
-        score, ceiling = _decibels(wanted, actual), PERFECT_DB
+        signal = power(wanted)
+        score, ceiling = _ratio(signal, power(wanted - actual)), PERFECT_DB
         if held.encoding and held.encoding.is_integer:
             low, high = (
                 np.reshape(end, held.encoding.broadcast(wanted.ndim)[0].shape) for end in held.encoding.real_range
             )
             score = min(_decibels(np.clip(wanted, low, high), actual), score + _SATURATION_CREDIT_DB)
-            ceiling = _ratio(float(np.vdot(wanted, wanted)), wanted.size * float(np.mean(held.encoding.scale**2)) / 12)
-        if score < PERFECT_DB and (gain := _gain(wanted, actual, self._network.channel_axes.get(tensor))) is not None:
+            ceiling = _ratio(signal, wanted.size * float(np.mean(held.encoding.scale**2)) / 12)
+        if (
+            score < ceiling - _GAIN_PENALTY_DB
+            and (gain := _gain(wanted, actual, self._network.channel_axes.get(tensor))) is not None
+        ):
             gained = _decibels(actual, wanted * gain) - _GAIN_PENALTY_DB
             if gained > score:
                 without_gain = (values / np.where(gain > 0, gain, 1)).astype(np.float32)
@@ -132,8 +145,7 @@ def _ratio(signal: float, noise: float) -> float:
 
 
 def _decibels(reference: Array, values: Array) -> float:
-    error = reference - values
-    return _ratio(float(np.vdot(reference, reference)), float(np.vdot(error, error)))
+    return _ratio(power(reference), power(reference - values))
 
 
 def _gain(wanted: Array, actual: Array, axis: int | None) -> Array | None:
@@ -143,8 +155,8 @@ def _gain(wanted: Array, actual: Array, axis: int | None) -> Array | None:
     if axis is not None and wanted.size < _MIN_VALUES_PER_GAIN * wanted.shape[axis]:
         axis = None
     others = tuple(other for other in range(wanted.ndim) if other != axis)
-    power = (wanted * wanted).sum(others, keepdims=True)
-    return np.asarray(np.maximum((wanted * actual).sum(others, keepdims=True), 0) / np.where(power > 0, power, 1))
+    signal = (wanted * wanted).sum(others, keepdims=True)
+    return np.asarray(np.maximum((wanted * actual).sum(others, keepdims=True), 0) / np.where(signal > 0, signal, 1))
 
 
 def _sketch(values: Array) -> Array:
@@ -155,4 +167,4 @@ def _sketch(values: Array) -> Array:
     flat = np.where(np.abs(flat) < 1e30, flat, 0).astype(np.float64)
     flat = np.sign(flat) * np.sqrt(np.abs(flat))
     flat -= flat.mean() if flat.size else 0
-    return np.asarray(flat / (np.linalg.norm(flat) or 1), np.float32)
+    return np.asarray(flat / (math.sqrt(power(flat)) or 1), np.float32)

@@ -108,7 +108,8 @@ class Walk:
             return
         next_in_order = [entry for entry in candidates if self._places[entry.name] > self._last_place][:2]
         entries = [*self._pool.nearest(predicted, _SHORTLIST), *(next_in_order if self._is_ordered else ())]
-        ranked = self._ranked(entries, tensor, predicted)
+        alike = [entry for entry in entries if self._pool.resembles(entry, predicted)]
+        ranked = self._ranked(alike or entries[:1], tensor, predicted)
         ahead = self._forecast.supposing({})
         best = next((fit for fit in ranked if fit.score >= _LIKELY_DB and not self._has_rival(fit, ahead)), None)
         if best and _is_sure(best):
@@ -120,7 +121,7 @@ class Walk:
             is_small = predicted.size < _FEW_VALUES and len(candidates) > 1
             self._record(tensor, best, "value", doubtful=(is_close or is_small) and not is_next)
             self._settle(tensor, best, predicted)
-        elif not self._place_by_successors(tensor, predicted, ranked, best, ahead) and best:
+        elif not self._place_by_successors(tensor, predicted, entries, best, ahead) and best:
             self._weak.append((tensor, best))
 
     def _ranked(self, entries: list[TraceEntry], tensor: str, predicted: Array) -> list[Fit]:
@@ -139,22 +140,29 @@ class Walk:
                 if name in self._claims or not self._pool.layouts(fit.entry, self._network.shapes[name]):
                     continue
                 values = ahead(name)
-                rival = None if values is None else self._pool.fit(fit.entry, name, values)
+                if values is None or not self._pool.resembles(fit.entry, values):
+                    continue
+                rival = self._pool.fit(fit.entry, name, values)
                 margin = -_TIE_DB if rival and rival.has_same_shape and not fit.has_same_shape else _TIE_DB
                 if rival and rival.score >= _LIKELY_DB and rival.score > fit.score + margin:
                     return True
         return False
 
     def _place_by_successors(
-        self, tensor: str, predicted: Array, ranked: list[Fit], best: Fit | None, ahead: Callable[[str], Array | None]
+        self,
+        tensor: str,
+        predicted: Array,
+        entries: list[TraceEntry],
+        best: Fit | None,
+        ahead: Callable[[str], Array | None],
     ) -> bool:
         without = self._support(tensor, predicted, best.entry if best else None)
         if not without or (not best and max(without.values()) >= _SURE_DB + 5):
             return False
         if not self._is_ordered and not best and max(without.values()) < _GOOD_DB:
-            ranked = self._ranked(self._pool.nearest(predicted, _LONG_SHORTLIST), tensor, predicted)
+            entries = self._pool.nearest(predicted, _LONG_SHORTLIST)
         chosen, largest = None, 0.0
-        for entry in (fit.entry for fit in ranked):
+        for entry in (fit.entry for fit in self._ranked(entries, tensor, predicted)):
             for fit in self._pool.fits(entry, tensor, predicted):
                 is_best = bool(best and (fit.entry, fit.layout) == (best.entry, best.layout))
                 support = self._support(tensor, self._finite(fit.values, predicted), entry)
@@ -176,12 +184,15 @@ class Walk:
             if not (named or self._pool.candidates(self._network.shapes[name])) or (result := ahead(name)) is None:
                 continue
             entries = [entry for entry in named or self._pool.nearest(result, 3) if entry is not taken][:2]
+            entries = entries[:1] + [entry for entry in entries[1:] if self._pool.resembles(entry, result)]
             if fits := [fit for entry in entries if (fit := self._pool.fit(entry, name, result))]:
                 scores[name] = max(fit.score for fit in fits)
         return scores
 
     def _search_inner(self, tensor: str, predicted: Mapping[str, Array], output: str) -> None:
-        entries = self._pool.nearest(predicted[tensor], 2)
+        entries = [
+            one for one in self._pool.nearest(predicted[tensor], 2) if self._pool.resembles(one, predicted[tensor])
+        ]
         if not entries or predicted[tensor].size < _FEW_VALUES:
             return
         fit = self._ranked(entries, tensor, predicted[tensor])[0]

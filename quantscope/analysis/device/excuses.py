@@ -10,6 +10,7 @@ from quantscope.analysis.device.residual import Residual
 from quantscope.analysis.device.view import along
 from quantscope.core.arrays import Array
 from quantscope.model import operators
+from quantscope.traces.power import power
 from quantscope.traces.segment import Segment
 
 _PERCENTILES = (99.999, 99.99, 99.9, 99.5, 99.0)
@@ -71,5 +72,5 @@ def _is_bias_correction(probe: Probe, residual: Residual, is_faulty: Callable[[R
     for position in probe.view.positions[:_BASELINE_SAMPLES]:
         pair = probe.pair(position)
         error = np.where(pair.valid, pair.replayed - baseline.run(probe.view.matched.feed(position))[probe.tensor], 0)
-        inherited.append(np.vdot(error, error))
+        inherited.append(power(error))
     return bool(residual.linear[0] @ offsets**2 / len(residual.samples) <= 2 * np.mean(inherited))

@@ -13,6 +13,7 @@ from quantscope.core.shards import map_shards
 from quantscope.core.trace import Tensor
 from quantscope.core.trace_results import RoundingRule
 from quantscope.formats.grids import as_codes
+from quantscope.model import operators
 from quantscope.quant.integer.layers import is_integer_layer
 from quantscope.quant.integer.reference import run_layer
 from quantscope.quant.plan import LayerPlan, Plan
@@ -227,4 +228,4 @@ class _Counter:
     def _has_own_inputs(self, planned: LayerPlan) -> bool:
         """Whether no other layer's rounding lies between the trace's tensors and this one."""
         layers = Segment(self._plan.network, planned.layer.outputs, self._tensors).layers
-        return all(layer is planned.layer or self._plan.by_name[layer.name].shares_encoding for layer in layers)
+        return all(layer is planned.layer or layer.op in operators.MOVES_DATA | {"Relu", "Clip"} for layer in layers)

@@ -70,6 +70,8 @@ def fault_message(diagnosis: Diagnosis, tensor: str) -> str:
         parts.append(
             "Later layers computed as if it were right, so suspect its recorded scale, its layout or a stale file."
         )
+    if not diagnosis.view.gains.keys().isdisjoint(diagnosis.segment(tensor).sources):
+        parts.append("Its input has fitted gains, so a wrong scale may also be the previous layer's.")
     if layers > 1:
         parts.append(f"The trace lacks the tensors in between, so the fault is in one of this row's {layers} layers.")
     if match.doubtful:

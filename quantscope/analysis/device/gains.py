@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import Literal
 
 import numpy as np
 
@@ -14,21 +15,24 @@ from quantscope.traces.segment import Segment
 _SCREENED_SAMPLES = 2
 _MIN_GAIN = 0.01
 _EXPLAINED_SHARE = 0.6
-# The next layer's noise must rise at least this much if the gain is left in.
-_UNDONE_RATIO = 1.5
+_MIN_VALUES_PER_GAIN = 16
+# How much a reader's noise must change with the gain to count as evidence either way.
+_TELLING_RATIO = 1.5
 _UNIFORM_SPREAD = 0.05
+# A reader with this much noise for its signal, with and without the gain, has a fault of its own.
+_BROKEN = 0.01
 
 
 def fit_gains(view: DeviceView, sources: Mapping[str, list[str]]) -> None:
     """Set `view.gains`. `sources` are the matched tensors that each one is computed from.
 
-    A gain is fitted, so it is kept only on other evidence: every layer that reads the tensor must have undone it.
+    A gain is fitted, so it is kept only on other evidence: the layers that read the tensor must have undone it.
     """
     readers = defaultdict(list)
     for tensor, read in sources.items():
         for name in read:
             readers[name].append(tensor)
-    is_uniform = {}
+    fitted = {}
     for tensor in sources:
         if not readers[tensor] or tensor in view.network.graph.outputs or not _may_have_gains(view, tensor):
             continue
@@ -36,10 +40,12 @@ def fit_gains(view: DeviceView, sources: Mapping[str, list[str]]) -> None:
         if _shows_gains(probe.residual(positions=view.positions[:_SCREENED_SAMPLES])):
             residual = probe.residual()
             if _shows_gains(residual) and (gains := _gains(residual)) is not None:
-                view.gains[tensor] = gains
-                is_uniform[tensor] = _spread(residual) < _UNIFORM_SPREAD
-    for tensor in reversed(list(view.gains)):
-        if not all(_undoes(view, reader, tensor, is_uniform[tensor]) for reader in readers[tensor]):
+                view.gains[tensor], fitted[tensor] = gains, residual
+    for tensor, residual in reversed(fitted.items()):
+        evidence = {_evidence(view, reader, tensor, _spread(residual) < _UNIFORM_SPREAD) for reader in readers[tensor]}
+        # One fault in the reader is likelier than that and another which happens to be a gain for each channel.
+        is_likely = "broken" in evidence and residual.count >= _MIN_VALUES_PER_GAIN * len(view.gains[tensor])
+        if "kept" in evidence or not ("undone" in evidence or is_likely):
             del view.gains[tensor]
 
 
@@ -51,7 +57,7 @@ def _may_have_gains(view: DeviceView, tensor: str) -> bool:
     axis, encoding = view.network.channel_axes.get(tensor), view.matched.read(tensor, 0).encoding
     if axis is None or (encoding and encoding.axis not in (None, axis)):
         return False
-    return len({view.matched.shapes(position)[tensor][axis] for position in range(len(view.matched.samples))}) == 1
+    return len({view.matched.shapes(position)[tensor][axis] for position in view.positions}) == 1
 
 
 def _shows_gains(residual: Residual) -> bool:
@@ -74,21 +80,34 @@ def _spread(residual: Residual) -> float:
     return float(np.sqrt(deviation) / (abs(residual.gain) or 1))
 
 
-def _undoes(view: DeviceView, reader: str, tensor: str, is_uniform: bool) -> bool:
+def _evidence(
+    view: DeviceView, reader: str, tensor: str, is_uniform: bool
+) -> Literal["undone", "kept", "broken", "none"]:
+    """What a reader did with the gain."""
     probe = _probe(view, reader)
     # One gain for all channels is a wrong scale, unless it is a later multiplication that was folded in early.
     if is_uniform and reader not in view.gains and not _multiplies_by_constant(probe.segment):
-        return False
-    undone = probe.residual().noise
-    gains = view.gains.pop(tensor)
-    left_in = probe.residual().noise
-    view.gains[tensor] = gains
-    return left_in > _UNDONE_RATIO * undone
+        return "kept"
+    undone = probe.residual()
+    # The reader's other inputs may have gains that are just as false.
+    options = dict.fromkeys([(tensor,), tuple(name for name in probe.segment.sources if name in view.gains)])
+    kept = min((_without_gains(probe, names) for names in options), key=lambda residual: residual.noise)
+    if kept.noise > _TELLING_RATIO * undone.noise:
+        return "undone"
+    if min(kept.noise / (kept.signal or 1), undone.noise / (undone.signal or 1)) > _BROKEN and not is_uniform:
+        return "kept" if kept.noise < undone.noise / 10 else "broken"
+    return "kept" if undone.noise > _TELLING_RATIO * kept.noise else "none"
+
+
+def _without_gains(probe: Probe, tensors: tuple[str, ...]) -> Residual:
+    gains = {name: probe.view.gains.pop(name) for name in tensors}
+    residual = probe.residual()
+    probe.view.gains.update(gains)
+    return residual
 
 
 def _multiplies_by_constant(segment: Segment) -> bool:
-    constants = segment.network.graph.constants
+    constants = segment.network.graph.constants.keys()
     return any(
-        layer.op in ("Mul", "Div") and not constants.keys().isdisjoint(layer.nodes[0].inputs)
-        for layer in segment.layers
+        layer.op in ("Mul", "Div") and not constants.isdisjoint(layer.nodes[0].inputs) for layer in segment.layers
     )

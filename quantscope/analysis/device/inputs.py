@@ -85,7 +85,7 @@ def _fit_line(probe: Probe, name: str, axis: int, colours: int, is_reversed: boo
         scale = np.abs(line[0]).max() or 1
         nudges = np.diag(np.repeat([scale, scale * size], colours) / 100).reshape(-1, *line.shape)
         slopes = np.stack([now - error(line + nudge) for nudge in nudges], axis=1)
-        steps = np.linalg.lstsq(slopes.T @ slopes, slopes.T @ now)[0]
+        steps = np.linalg.lstsq(np.einsum("ni,nj->ij", slopes, slopes), np.einsum("ni,n->i", slopes, now))[0]
         line = line + np.tensordot(steps, nudges, 1)
         if not np.abs(line).max() < 1e9:
             return None

@@ -9,6 +9,7 @@ from quantscope.analysis.device.patterns import lacks_bias, own_bias
 from quantscope.analysis.device.probe import WHOLE_MARGIN, Allowance, Excess, Probe, find_excess
 from quantscope.analysis.device.residual import Pair, Residual
 from quantscope.core.arrays import Array
+from quantscope.traces.power import power
 
 _LISTED = 8
 _MAX_SHIFT = 3
@@ -48,14 +49,10 @@ def find_symptom(probe: Probe, residual: Residual, allowance: Allowance, excess:
     return None
 
 
-def _power(values: Array) -> float:
-    return float(np.vdot(values, values))
-
-
 def _is_scaled(pair: Pair, gain: float) -> bool:
     rest = pair.actual - np.clip(pair.replayed * gain, pair.held.low, pair.held.high) * pair.valid
-    is_related = _power(rest) < _LEFT_OVER * _power(pair.actual)
-    return is_related and _power(rest) < 0.3 * _power(pair.actual - pair.expected)
+    is_related = power(rest) < _LEFT_OVER * power(pair.actual)
+    return is_related and power(rest) < 0.3 * power(pair.actual - pair.expected)
 
 
 def _shift(pair: Pair) -> tuple[int, ...] | None:
@@ -63,12 +60,12 @@ def _shift(pair: Pair) -> tuple[int, ...] | None:
     sizes = pair.actual.shape[2:]
     if len(sizes) > 2:
         return None
-    usual = _power(pair.actual - pair.expected) / pair.actual.size
+    usual = power(pair.actual - pair.expected) / pair.actual.size
     noises = {}
     reaches = [min(_MAX_SHIFT, (size - 1) // 2) for size in sizes]
     for shift in itertools.product(*(range(-reach, reach + 1) for reach in reaches)):
         error = _overlap(pair.actual, shift) - _overlap(pair.expected, [-by for by in shift])
-        noises[shift] = _power(error) / error.size
+        noises[shift] = power(error) / error.size
     best = min(noises, key=noises.__getitem__)
     return best if noises[best] < _LEFT_OVER * usual else None
 
