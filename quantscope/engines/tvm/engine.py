@@ -1,19 +1,25 @@
 """Runs a plan as compiled code, with the target's own integer arithmetic."""
 
 import logging
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
 import numpy as np
 
-from quantscope.core.arrays import Feed, Shape
+from quantscope.core.arrays import Array, Feed, Shape
+from quantscope.core.compile_results import BuildSummary
+from quantscope.core.config.compile import Compile
+from quantscope.core.encoding import FP16
 from quantscope.core.results import Arithmetic
 from quantscope.core.trace import Frame, Tensor
-from quantscope.engines.tvm.child import shared_child
-from quantscope.engines.tvm.program import Outcome, Program, Toolchain
+from quantscope.engines.tvm.child import Child, shared_child
+from quantscope.engines.tvm.program import Outcome, Program, Recipe, Toolchain
 from quantscope.model.network import Network
 from quantscope.quant.integer.layers import is_integer_layer
 from quantscope.quant.plan import Plan
+
+_NO_PASSES = BuildSummary()
 
 
 def find_obstacle(network: Network, shapes: Sequence[Mapping[str, Shape]]) -> str | None:
@@ -23,28 +29,54 @@ def find_obstacle(network: Network, shapes: Sequence[Mapping[str, Shape]]) -> st
     return obstacle
 
 
+def check_options(options: Compile) -> None:
+    """Refuse a pass that is unknown or cannot be loaded, before any long work."""
+    shared_child().call("tools.catalog.check_options", options, Toolchain.from_environment().cpu)
+
+
 class TvmEngine:
     name: Literal["tvm"] = "tvm"
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, recipe: Recipe | None = None) -> None:
         self._plan = plan
+        self._recipe = recipe or Recipe()
+        self._summaries: dict[tuple[Shape, ...], BuildSummary] = {}
         network = plan.network
         ending = {network.layer_of[name] for name in network.graph.outputs if name in network.layer_of}
         self._final = [*network.graph.outputs, *(name for layer in ending for name in network.inner_tensors(layer))]
         self._child = shared_child()
-        self._session: int | None = self._child.call(
-            "sessions.open_session", Program.of(plan), Toolchain.from_environment()
+        self._session: int = self._child.call(
+            "sessions.open_session", Program.of(plan), Toolchain.from_environment(), self._recipe
         )
+        # Nobody closes the copy that a cluster's worker gets.
+        self._abandon = weakref.finalize(self, _close_session, self._child, self._session)
+        self._abandon.atexit = False
+
+    def __reduce__(self) -> tuple[type["TvmEngine"], tuple[Plan, Recipe]]:
+        return TvmEngine, (self._plan, self._recipe)
 
     def run(self, feed: Feed, traced: bool) -> Frame:
         inputs = [np.asarray(feed[spec.name], spec.dtype) for spec in self._plan.network.graph.inputs]
         outcome: Outcome = self._child.call("sessions.run", self._session, inputs, None if traced else self._final)
-        encodings = self._plan.encodings
-        tensors = {
-            name: Tensor(codes, encodings[name]) if name in encodings else Tensor.plain(codes)
-            for name, codes in outcome.tensors.items()
-        }
+        narrowed = set(self.summary(feed).fp16_tensors)
+        tensors = {name: self._tensor(name, codes, name in narrowed) for name, codes in outcome.tensors.items()}
         return Frame(tensors, outcome.nonfinite, outcome.overflows)
+
+    def summary(self, feed: Feed) -> BuildSummary:
+        """What the scheme's own passes do to the build for this sample's shapes."""
+        shapes = tuple(np.shape(feed[spec.name]) for spec in self._plan.network.graph.inputs)
+        if self._recipe.options.passes and shapes not in self._summaries:
+            self._summaries[shapes] = self._child.call("sessions.summarize", self._session, shapes)
+        return self._summaries.get(shapes, _NO_PASSES)
+
+    def _tensor(self, name: str, codes: Array, is_narrowed: bool) -> Tensor:
+        """A pass that computes a tensor in fp16 widens it to return it. This undoes that, if it is lossless."""
+        encoding = self._plan.encodings.get(name)
+        if encoding is not None and encoding.is_integer:
+            return Tensor(codes, encoding)
+        if is_narrowed and np.array_equal(halves := FP16.quantize(codes), codes, equal_nan=True):
+            return Tensor(halves, FP16)
+        return Tensor.plain(codes)
 
     def arithmetic(self, layer: str) -> Arithmetic:
         planned = self._plan.by_name[layer]
@@ -53,12 +85,12 @@ class TvmEngine:
         return "simulated" if planned.precision.is_integer and not planned.layer.is_opaque else "float"
 
     def close(self) -> None:
-        session, self._session = self._session, None
-        if (
-            session is not None
-            and self._child.is_running
-            and (failure := self._child.call("sessions.close_session", session))
-        ):
-            logging.getLogger(__name__).warning(
-                "Compiled kernels were not cached (%s). Set XDG_CACHE_HOME to a folder that you can write to.", failure
-            )
+        if self._abandon.detach():
+            _close_session(self._child, self._session)
+
+
+def _close_session(child: Child, session: int) -> None:
+    if child.is_running and (failure := child.call("sessions.close_session", session)):
+        logging.getLogger(__name__).warning(
+            "Compiled kernels were not cached (%s). Set XDG_CACHE_HOME to a folder that you can write to.", failure
+        )

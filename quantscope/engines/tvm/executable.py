@@ -24,13 +24,14 @@ class Executable:
     """Safe to run from several threads. It computes every layer's outputs each time, so tracing changes nothing."""
 
     def __init__(
-        self, imported: Imported, passes: Sequence[Pass], machine: Machine, cache: Cache, threads: int = 1
+        self, imported: Imported, passes: Sequence[Pass] | None, machine: Machine, cache: Cache, threads: int = 1
     ) -> None:
-        module = apply(imported.module, passes, machine)
+        """Without `passes`, stock `tvm.compile` does the whole build."""
+        module = apply(imported.module, passes or (), machine)
         attributes = module["main"].attrs
         self._slots = imported.slots
         self._axes = json.loads(attributes[OUTPUT_AXES]) if OUTPUT_AXES in attributes else [None] * len(self._slots)
-        self._linked = link(module, machine, cache, threads)
+        self._linked = tvm.compile(module, machine.target) if passes is None else link(module, machine, cache, threads)
         self._idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def run(self, inputs: Sequence[Array], wanted: Collection[str] | None = None) -> Outcome:

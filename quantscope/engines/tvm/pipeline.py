@@ -6,6 +6,7 @@ from functools import partial
 
 from tvm import relax
 
+from quantscope.core.compile_results import Origin
 from quantscope.engines.tvm.machine import Machine
 from quantscope.engines.tvm.passes.body import Module
 from quantscope.engines.tvm.passes.decompose import decompose
@@ -15,14 +16,14 @@ from quantscope.engines.tvm.passes.layout import channels_last
 
 @dataclass(frozen=True)
 class Pass:
-    """A module cannot be linked until the `required` passes have run. The others only make it faster."""
+    """A module cannot be linked until the `required` passes have run. The `optional` ones only make it faster."""
 
     name: str
     run: Callable[[Module], Module]
-    required: bool = False
+    origin: Origin = "optional"
 
 
-_TO_BYTECODE = (
+TO_BYTECODE = (
     "ToNonDataflow",
     "RemovePurityChecking",
     "CallTIRRewrite",
@@ -34,6 +35,7 @@ _TO_BYTECODE = (
     "VMShapeLower",
     "AttachGlobalSymbol",
 )
+_SAVE_MEMORY = ("StaticPlanBlockMemory", "KillAfterLastUse")
 
 
 def build_passes(machine: Machine, fuse: bool = True) -> list[Pass]:
@@ -42,15 +44,18 @@ def build_passes(machine: Machine, fuse: bool = True) -> list[Pass]:
         Pass("Decompose", decompose),
         Pass("ChannelsLast", channels_last),
         Pass("CallKernels", partial(call_kernels, machine=machine, fuse=fuse)),
-        Pass("DispatchSortScan", relax.backend.DispatchSortScan(), required=True),
-        Pass("LegalizeOps", relax.transform.LegalizeOps(), required=True),
-        *(Pass(name, getattr(relax.transform, name)(), required=True) for name in _TO_BYTECODE),
+        Pass("DispatchSortScan", relax.backend.DispatchSortScan(), "required"),
+        Pass("LegalizeOps", relax.transform.LegalizeOps(), "required"),
+        *(
+            Pass(name, getattr(relax.transform, name)(), "optional" if name in _SAVE_MEMORY else "required")
+            for name in TO_BYTECODE
+        ),
     ]
 
 
 def prefix(passes: Sequence[Pass], count: int) -> list[Pass]:
     """The first `count` passes, and what else it takes to run the result."""
-    return [*passes[:count], *(later for later in passes[count:] if later.required)]
+    return [*passes[:count], *(later for later in passes[count:] if later.origin == "required")]
 
 
 def apply(module: Module, passes: Sequence[Pass], machine: Machine) -> Module:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,6 +10,8 @@ import numpy as np
 
 from quantscope.core.arithmetic import Arithmetic
 from quantscope.core.arrays import Array
+from quantscope.core.compile_results import BuildSummary, Kernel, Step
+from quantscope.core.config.compile import Compile
 from quantscope.core.encoding import FP32
 from quantscope.core.precision import Precision
 from quantscope.core.shards import thread_count
@@ -59,12 +61,34 @@ class Program:
 
 
 @dataclass(frozen=True)
+class Recipe:
+    """How to build. With `count`, only that many passes run, and then the required ones.
+
+    With `stock`, TVM's own `tvm.compile` builds the imported module, in place of all passes and `codegen.link`.
+    """
+
+    options: Compile = field(default_factory=Compile)
+    count: int | None = None
+    stock: bool = False
+
+
+@dataclass(frozen=True)
 class Outcome:
     """One sample's results, as a `Frame` has them but without encodings."""
 
     tensors: Mapping[str, Array]
     nonfinite: Mapping[str, int]
     overflows: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Snapshots:
+    """A build's index, with the text of each file that it names."""
+
+    steps: list[Step]
+    files: Mapping[str, str]
+    kernels: list[Kernel]
+    summary: BuildSummary
 
 
 @dataclass(frozen=True)

@@ -3,18 +3,21 @@
 import itertools
 import threading
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import tvm
 
 from quantscope.core.arrays import Array, Shape
+from quantscope.core.compile_results import BuildSummary
 from quantscope.engines.tvm.audit import audit
 from quantscope.engines.tvm.cache import Cache
 from quantscope.engines.tvm.executable import Executable
-from quantscope.engines.tvm.frontend.module import NotImportable, import_program
+from quantscope.engines.tvm.frontend.module import Imported, NotImportable, import_program
 from quantscope.engines.tvm.machine import Machine
-from quantscope.engines.tvm.pipeline import build_passes
-from quantscope.engines.tvm.program import Outcome, Program, Toolchain
+from quantscope.engines.tvm.pipeline import prefix
+from quantscope.engines.tvm.program import Outcome, Program, Recipe, Toolchain
+from quantscope.engines.tvm.tools.catalog import passes_for
+from quantscope.engines.tvm.tools.effects import blaming_own_passes, own_passes, run_own_passes
 
 # Each holds a copy of the weights. A shape that returns after it was dropped finds its kernels in the cache.
 _MOST_SHAPES = 16
@@ -25,14 +28,15 @@ building = threading.RLock()
 @dataclass(frozen=True)
 class _Session:
     program: Program
+    recipe: Recipe
     machine: Machine
     cache: Cache
     threads: int
-    built: dict[tuple[Shape, ...], Executable] = field(default_factory=dict)
+    built: dict[tuple[Shape, ...], tuple[Executable, BuildSummary]] = field(default_factory=dict)
 
-    def executable(self, shapes: tuple[Shape, ...]) -> Executable:
-        if executable := self.built.get(shapes):
-            return executable
+    def build(self, shapes: tuple[Shape, ...]) -> tuple[Executable, BuildSummary]:
+        if built := self.built.get(shapes):
+            return built
         with building:
             if shapes not in self.built:
                 names = (spec.name for spec in self.program.graph.inputs)
@@ -43,24 +47,41 @@ class _Session:
                     raise NotImportable(f"{error}. Use `engine: onnxruntime` or `engine: auto`.") from error
                 if len(self.built) == _MOST_SHAPES:
                     del self.built[next(iter(self.built))]
-                self.built[shapes] = Executable(
-                    imported, build_passes(self.machine), self.machine, self.cache, self.threads
-                )
+                self.built[shapes] = self._compile(imported)
             return self.built[shapes]
+
+    def _compile(self, imported: Imported) -> tuple[Executable, BuildSummary]:
+        if self.recipe.stock:
+            return Executable(imported, None, self.machine, self.cache), BuildSummary()
+        passes = passes_for(self.recipe.options, self.machine)
+        if self.recipe.count is not None:
+            passes = prefix(passes, self.recipe.count)
+        own = own_passes(passes)
+        module, summary = run_own_passes(imported, own, self.machine, self.program.graph.outputs)
+        with blaming_own_passes(summary):
+            rewritten = replace(imported, module=module)
+            return Executable(rewritten, passes[len(own) :], self.machine, self.cache, self.threads), summary
 
 
 _sessions: dict[int, _Session] = {}
 _numbers = itertools.count()
 
 
-def open_session(program: Program, toolchain: Toolchain) -> int:
+def open_session(program: Program, toolchain: Toolchain, recipe: Recipe) -> int:
     number = next(_numbers)
-    _sessions[number] = _Session(program, Machine.chosen(toolchain.cpu), Cache(toolchain.cache), toolchain.threads)
+    machine, cache = Machine.chosen(toolchain.cpu), Cache(toolchain.cache)
+    _sessions[number] = _Session(program, recipe, machine, cache, toolchain.threads)
     return number
 
 
 def run(number: int, inputs: Sequence[Array], wanted: Collection[str] | None) -> Outcome:
-    return _sessions[number].executable(tuple(values.shape for values in inputs)).run(inputs, wanted)
+    executable, summary = _sessions[number].build(tuple(values.shape for values in inputs))
+    with blaming_own_passes(summary):
+        return executable.run(inputs, wanted)
+
+
+def summarize(number: int, shapes: tuple[Shape, ...]) -> BuildSummary:
+    return _sessions[number].build(shapes)[1]
 
 
 def close_session(number: int) -> str | None:

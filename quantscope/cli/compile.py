@@ -1,0 +1,39 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from quantscope.api.arguments import output_folder
+from quantscope.api.compile import compile
+from quantscope.cli.options import ConfigPath, Output, Overrides, SchemeName
+from quantscope.core.compile_results import CODE_GENERATION, IR_FOLDER, Compilation
+from quantscope.core.config.root import load_config
+from quantscope.core.plain import printable
+
+
+def compile_command(
+    path: ConfigPath,
+    scheme: SchemeName = None,
+    layer: Annotated[
+        str | None, typer.Option("--layer", metavar="NAME", help="Show only the layer with this name, node or tensor.")
+    ] = None,
+    output: Output = None,
+    overrides: Overrides = None,
+) -> None:
+    """Write TVM's IR after each pass, with diffs and a table from kernels to ONNX nodes."""
+    config = load_config(path, overrides or ())
+    _print(compile(config, scheme, layer=layer, output=output, progress=True), output_folder(config, output))
+
+
+def _print(result: Compilation, output: Path | None) -> None:
+    width = max(len(step.name) for step in result.passes)
+    lines = [f"{'':3}  {'pass':{width}}  {'seconds':>7}  IR"]
+    for step in result.passes:
+        effect = step.file or ("" if step.name == CODE_GENERATION else "unchanged")
+        lines.append(f"{step.number:3}  {step.name:{width}}  {step.seconds:7.2f}  {effect}".rstrip())
+    scope = "" if result.layer is None else f" for layer {result.layer}"
+    lines.append(f"{len(result.kernels)} call(s) of {len({one.name for one in result.kernels})} kernel(s){scope}.")
+    lines += result.notes
+    if output:
+        lines.append(f"Results: {output / IR_FOLDER}")
+    typer.echo("\n".join(map(printable, lines)))
