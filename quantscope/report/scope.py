@@ -67,8 +67,8 @@ def _run_checked(run: Run) -> Iterator[Statement]:
         against = f"the trace {trace.reference}, not the baseline," if trace.reference else "the baseline"
         yield Statement(
             f"Read from a trace ({trace.format}) of {counted(trace.samples, 'sample')}. Its "
-            f"{counted(len(run.layers), 'matched tensor')} cover {math.floor(trace.coverage_pct)}% of the computing layers, "
-            f"and were compared with {against} on {counted(trace.compared, 'sample')}."
+            f"{counted(len(run.layers), 'matched tensor')} cover {math.floor(trace.coverage_pct)}% of the computing "
+            f"layers, and were compared with {against} on {counted(trace.compared, 'sample')}."
         )
         for op, found in trace.rounding.items():
             alike = f" (these samples also fit {', '.join(found.also_fits)})" if found.also_fits else ""
