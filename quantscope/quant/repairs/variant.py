@@ -17,7 +17,7 @@ from quantscope.quant.repairs.verify import SAME_FUNCTION_DB, RepairRefused, lea
 
 # Clamping is an approximation, and the comparison with the baseline counts its error. Past this, it is a mistake.
 _LEAKING_MASK_DB = 30
-_CHECKED_SAMPLES = 2
+_CHECKED_SAMPLES = 4
 # Masks differ from sample to sample, and some samples have none.
 _CHECKED_MASK_SAMPLES = 8
 
