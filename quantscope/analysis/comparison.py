@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from quantscope.analysis.baseline import Baseline
 from quantscope.analysis.details import TensorPlot
+from quantscope.analysis.findings.profile import Profile
 from quantscope.core.arrays import Array, Feed
 from quantscope.core.statistics import ErrorStatistics, Powers, Tolerance, left_out
 from quantscope.core.trace import Frame
@@ -24,6 +25,7 @@ class RunStatistics:
     outputs: dict[str, ErrorStatistics] = field(default_factory=lambda: defaultdict(ErrorStatistics))
     local: dict[str, Powers] = field(default_factory=lambda: defaultdict(Powers))
     plots: dict[str, TensorPlot] = field(default_factory=lambda: defaultdict(TensorPlot))
+    profiles: dict[str, Profile] = field(default_factory=lambda: defaultdict(Profile))
     nonfinite: Counter[str] = field(default_factory=Counter)
     overflows: Counter[str] = field(default_factory=Counter)
 
@@ -35,6 +37,8 @@ class RunStatistics:
             self.local[name].merge(powers)
         for name, plot in other.plots.items():
             self.plots[name].merge(plot)
+        for name, profile in other.profiles.items():
+            self.profiles[name].merge(profile)
         self.nonfinite.update(other.nonfinite)
         self.overflows.update(other.overflows)
 
@@ -59,16 +63,19 @@ class Comparer:
         for name in self.baseline.model.graph.outputs:
             if name in frame.tensors:
                 self._add(statistics.outputs[name], name, frame, reference)
-        statistics.nonfinite.update(self.baseline.unexpected_nonfinite(frame.nonfinite, inputs))
+        # Floats that are handed over are counted as they are compared.
+        floats = {name for name, tensor in frame.tensors.items() if tensor.codes.dtype.kind == "f"}
+        hidden = {name: count for name, count in frame.nonfinite.items() if name not in floats}
+        statistics.nonfinite.update(self.baseline.unexpected_nonfinite(hidden, inputs))
         statistics.overflows.update(frame.overflows)
 
     def add_layers(self, statistics: RunStatistics, frame: Frame, reference: Mapping[str, Array], inputs: Feed) -> None:
         """For the compared samples."""
         for name in self.tensors:
             self._add(statistics.layers[name], name, frame, reference)
-            statistics.plots[name].update(
-                reference[name], frame.tensors[name], self.baseline.model.mask_levels.get(name)
-            )
+            axis, mask_level = self.baseline.model.channel_axes.get(name), self.baseline.model.mask_levels.get(name)
+            statistics.plots[name].update(reference[name], frame.tensors[name], mask_level)
+            statistics.profiles[name].update(reference[name], frame.tensors[name].encoding, axis, mask_level)
         if self._replay:
             self._add_local(statistics, self._replay, frame, reference, inputs)
 
@@ -79,7 +86,9 @@ class Comparer:
     def _add(self, statistics: ErrorStatistics, name: str, frame: Frame, reference: Mapping[str, Array]) -> None:
         network = self.baseline.model
         axis, mask_level = network.channel_axes.get(name), network.mask_levels.get(name)
-        statistics.update(reference[name], frame.tensors[name], self._tolerance, axis, mask_level)
+        statistics.update(
+            reference[name], frame.tensors[name], self._tolerance, axis, mask_level, network.second_axes.get(name)
+        )
 
     def _add_local(
         self, statistics: RunStatistics, replay: Replay, frame: Frame, reference: Mapping[str, Array], inputs: Feed

@@ -18,7 +18,7 @@ def figures(statistics: ErrorStatistics, data_dependent: bool = False, hidden_no
         status = "nonfinite"
     elif data_dependent:
         status = "data_dependent"
-    channel, channel_db = statistics.worst_channel or (None, None)
+    axis, channel, channel_db = statistics.worst_on_any_axis or (None, None, None)
     has_signal = statistics.status != "zero_reference"
     is_real = not statistics.is_integer and statistics.elements and not statistics.misshapen
     return {
@@ -30,6 +30,7 @@ def figures(statistics: ErrorStatistics, data_dependent: bool = False, hidden_no
         "within_tolerance_ceiling_pct": statistics.percent(statistics.within_if_rounded) if has_signal else None,
         "max_abs_error": statistics.max_abs_error,
         "worst_channel": channel,
+        "worst_channel_axis": axis,
         "worst_channel_sqnr_db": channel_db,
         "clipped_pct": statistics.percent(statistics.clipped),
         "masked_pct": 100 * statistics.masked / statistics.elements if is_real else None,

@@ -48,7 +48,9 @@ def _options(
 
 def main() -> None:
     # Unwinding, as on Ctrl-C, removes partial files and stops child processes.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    for stop in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
+        if signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
+            signal.signal(stop, lambda number, _: sys.exit(128 + number))
     try:
         app(prog_name="quantscope")
     except Exception as error:

@@ -74,7 +74,7 @@ class Cluster:
     def _result(self, future: "Future[list[Result]]") -> list[Result]:
         while True:
             try:
-                return future.result(timeout=2)
+                return list(future.result(timeout=2))
             except TimeoutError:
                 if future.done() and isinstance(future.exception(), TimeoutError):
                     raise

@@ -83,10 +83,13 @@ class Encoding:
         working = np.float32 if self.bits <= 16 and values.dtype == np.float32 else np.float64
         low, high = self.code_range
         with np.errstate(over="ignore"):
-            steps = np.rint(values.astype(working, copy=False) / scale.astype(working)) + zero_point.astype(working)
+            steps = np.asarray(values.astype(working, copy=False) / scale.astype(working))
+        # In place, since weights may take gigabytes.
+        np.rint(steps, out=steps)
+        steps += zero_point.astype(working)
         # The largest int64 has no float64; the next float below it stays in range.
         ceiling = high if self.bits < 64 else np.nextafter(float(high), 0)
-        return np.asarray(np.clip(steps, low, ceiling)).astype(self.dtype)
+        return np.clip(steps, low, ceiling, out=steps).astype(self.dtype)
 
     def dequantize(self, codes: Array) -> Array:
         """Real values, in float64."""

@@ -51,6 +51,7 @@ class Row(Record):
     within_tolerance_ceiling_pct: float | None
     max_abs_error: float | None
     worst_channel: int | None
+    worst_channel_axis: int | None = None
     worst_channel_sqnr_db: float | None
     clipped_pct: float | None
     masked_pct: float | None

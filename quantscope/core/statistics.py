@@ -33,9 +33,12 @@ def decibels(signal: float, noise: float) -> float | None:
 
 
 def left_out(reference: Array, mask_level: float | None) -> Array | None:
-    """Where the baseline is not finite or holds a mask constant; None if that is nowhere."""
+    """Where the baseline is not finite or holds a mask constant; None if that is nowhere.
+
+    A mask stands apart. If values lie around the level itself, those below it are real too.
+    """
     excluded = ~np.isfinite(reference)
-    if mask_level is not None:
+    if mask_level is not None and not ((reference > 1.25 * mask_level) & (reference < 0.5 * mask_level)).any():
         excluded |= reference <= mask_level
     return excluded if excluded.any() else None
 
@@ -98,6 +101,9 @@ class ErrorStatistics:
     channel_signal: Array = field(default_factory=lambda: np.zeros(0))
     channel_noise: Array = field(default_factory=lambda: np.zeros(0))
     channel_values: Array = field(default_factory=lambda: np.zeros(0))
+    axis: int | None = None
+    # The same sums along a second axis, where a Concat has joined tensors across their channels.
+    across: "ErrorStatistics | None" = None
 
     def update(
         self,
@@ -106,8 +112,13 @@ class ErrorStatistics:
         tolerance: Tolerance = Tolerance(),
         axis: int | None = None,
         mask_level: float | None = None,
+        second_axis: int | None = None,
     ) -> None:
         """Add one sample. `axis` is the channel axis."""
+        if second_axis is not None:
+            self.across = self.across or ErrorStatistics()
+            self.across.update(reference, tensor, tolerance, second_axis, mask_level)
+        self.axis = axis
         self.samples += 1
         self.is_integer = reference.dtype.kind != "f"
         if reference.shape != tensor.codes.shape:
@@ -192,6 +203,10 @@ class ErrorStatistics:
             setattr(self, name, getattr(self, name) + getattr(other, name))
         self.max_error = max(self.max_error, other.max_error)
         self.is_integer |= other.is_integer
+        self.axis = other.axis if other.samples else self.axis
+        if other.across:
+            self.across = self.across or ErrorStatistics()
+            self.across.merge(other.across)
         self._add_channels(other.channel_signal, other.channel_noise, other.channel_values)
 
     @property
@@ -235,6 +250,12 @@ class ErrorStatistics:
         """Its index and its SQNR."""
         judged = [(index, figure) for index, figure in enumerate(self.channel_sqnr_db) if figure is not None]
         return min(judged, key=lambda channel: channel[1]) if judged and self.sqnr_db is not None else None
+
+    @property
+    def worst_on_any_axis(self) -> tuple[int | None, int, float] | None:
+        """The axis, index and SQNR of the worst channel."""
+        found = [(one.axis, *worst) for one in (self, self.across) if one and (worst := one.worst_channel)]
+        return min(found, key=lambda channel: channel[2], default=None)
 
     @property
     def max_abs_error(self) -> float | None:

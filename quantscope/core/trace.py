@@ -31,8 +31,15 @@ class Tensor:
         """The values as a float graph takes them: float32, or plain integers as they are."""
         if self.encoding is None:
             return self.codes
+        scale, zero_point = self.encoding.broadcast(self.codes.ndim)
         with np.errstate(over="ignore"):
-            return self.dequantize().astype(np.float32)
+            if self.codes.itemsize > 2 or not np.array_equal(scale, scale.astype(np.float32)):
+                return self.dequantize().astype(np.float32)
+            # The same values, since the difference is exact and the product is rounded once, in half the memory.
+            values = self.codes.astype(np.float32)
+            values -= zero_point.astype(np.float32)
+            values *= scale.astype(np.float32)
+            return values
 
 
 @dataclass(frozen=True)

@@ -10,22 +10,7 @@ from quantscope.model.graph import Graph, Node
 
 # A float constant above this size holds learned values, not a few scales or sizes.
 _TABLE_ELEMENTS = 8
-# Masks in use run from -1e4 to -inf. A softmax's real scores come nowhere near.
-_MASK_MAGNITUDE = 1e3
-_MASK_CARRIERS = operators.MOVES_DATA | {
-    "Add",
-    "Sub",
-    "Mul",
-    "Div",
-    "Sum",
-    "Where",
-    "Max",
-    "Min",
-    "Neg",
-    "Cast",
-    "Concat",
-}
-_MASK_READERS = operators.SOFTMAXES | {"Exp", "Sigmoid", "ReduceMax", "ReduceLogSumExp", "ArgMax", "TopK"}
+_INDEX_ARITHMETIC = operators.ARITHMETIC | operators.MOVES_DATA | {"Floor", "Ceil", "Round", "Mod", "Concat", "Equal"}
 
 
 def value_inputs(node: Node) -> list[str]:
@@ -65,7 +50,23 @@ def find_activations(graph: Graph, dtypes: Mapping[str, np.dtype[Any]]) -> froze
         if any(name in reaches_output or (name in signal and name in used) for name in node.writes):
             reaches_output.update(filter(is_float, value_inputs(node)))
         used.update(value_inputs(node))
-    return frozenset(name for name in (signal & used) | (data & reaches_output) if is_float(name))
+    candidates = (signal & used) | (data & reaches_output)
+    return frozenset(name for name in candidates - _only_indices(graph) if is_float(name))
+
+
+def _only_indices(graph: Graph) -> set[str]:
+    """Tensors that no layer with weights has touched, and that end as indices or sizes: token ids fed as floats."""
+    magnitudes = set(graph.outputs)
+    for node in reversed(graph.nodes):
+        if node.kind != "Equal" and (node.kind not in _INDEX_ARITHMETIC or not magnitudes.isdisjoint(node.writes)):
+            positions = operators.INDEX_INPUTS.get(node.kind, ())
+            magnitudes.update(set(value_inputs(node)) - {node.input(position) for position in positions})
+    computed: set[str] = set()
+    for node in graph.nodes:
+        is_plain = node.kind in _INDEX_ARITHMETIC | operators.READS_SHAPE_ONLY
+        if not is_plain or not computed.isdisjoint(value_inputs(node)):
+            computed.update(node.writes)
+    return set(graph.tensor_names) - magnitudes - computed
 
 
 def find_data_dependent(graph: Graph) -> frozenset[str]:
@@ -84,47 +85,3 @@ def find_data_dependent(graph: Graph) -> frozenset[str]:
         if any(name in inexact for name in value_inputs(node)):
             inexact.update(node.writes)
     return frozenset(dependent)
-
-
-def find_masks(graph: Graph) -> dict[str, float]:
-    """Tensors that carry an additive mask to a softmax, each with the level at and below which an element is masked.
-
-    The mask comes from a huge constant, which is included, or from a model input. A tensor that merely has large
-    negative values is no mask: leaving those out would flatter its figures.
-    """
-    toward_softmax: set[str] = set()
-    for node in reversed(graph.nodes):
-        carries = node.kind in _MASK_CARRIERS and any(name in toward_softmax for name in node.writes)
-        if carries or node.kind in _MASK_READERS:
-            toward_softmax.update(value_inputs(node))
-
-    levels: dict[str, float] = {}
-    computed: set[str] = set()
-    from_inputs = {spec.name for spec in graph.inputs}
-    for node in graph.nodes:
-        sources = value_inputs(node)
-        if node.kind in operators.WEIGHTED or (
-            node.kind not in operators.PREDICATES and computed.intersection(sources)
-        ):
-            computed.update(node.writes)
-        if node.kind not in _MASK_CARRIERS or not toward_softmax.intersection(node.writes):
-            continue
-        if node.kind in ("Add", "Sum") and computed.intersection(sources):
-            levels |= {name: -5 * _MASK_MAGNITUDE for name in sources if name in from_inputs and name not in levels}
-        elif from_inputs.issuperset(sources[:1]) and node.kind in operators.MOVES_DATA:
-            from_inputs.update(node.writes)
-        scales_signal = node.kind in ("Mul", "Div") and computed.intersection(sources)
-        for name in sources:
-            if name in graph.constants and not scales_signal and (level := _mask_level(node, graph.constants[name])):
-                levels[name] = level
-        if carried := [levels[name] for name in sources if name in levels]:
-            levels |= dict.fromkeys(node.writes, max(carried))
-    return levels
-
-
-def _mask_level(node: Node, constant: np.ndarray[Any, Any]) -> float | None:
-    if constant.dtype.kind != "f" or not constant.size or node.kind == "Div":
-        return None
-    # (mask - 1) * 1e9 and scores - 1e9 * (1 - mask) have a positive constant.
-    magnitude = float(np.abs(constant).max() if node.kind in ("Mul", "Sub") else -constant.min())
-    return -min(magnitude / 2, 1e4) if magnitude >= _MASK_MAGNITUDE else None

@@ -9,6 +9,7 @@ from quantscope.model.graph import Graph, Node
 
 _CHANNELS_FIRST = operators.POOLS | {"Conv", "ConvTranspose", "DepthToSpace", "SpaceToDepth", "Gemm", "LRN"}
 _CHANNELS_FIRST |= {"BatchNormalization", "InstanceNormalization", "GroupNormalization", "RoiAlign", "GridSample"}
+_KEEPS_CHANNELS = operators.ELEMENTWISE | operators.SOFTMAXES | operators.RESHAPES | {"Transpose", "Identity"}
 
 
 def find_channel_axes(graph: Graph, shapes: Mapping[str, Shape]) -> dict[str, int | None]:
@@ -20,6 +21,27 @@ def find_channel_axes(graph: Graph, shapes: Mapping[str, Shape]) -> dict[str, in
                 axis = _output_axis(node, shapes[name], shapes, axes) if shapes[name] else None
                 axes[name] = _usual_axis(shapes[name]) if axis is None else axis % len(shapes[name])
     return axes
+
+
+def find_second_axes(graph: Graph, shapes: Mapping[str, Shape], axes: Mapping[str, int | None]) -> dict[str, int]:
+    """The channel axis that a Concat's inputs had, where it joins them along another.
+
+    A detector that joins its heads along the anchors still has boxes and scores side by side on the last axis.
+    """
+    second: dict[str, int] = {}
+    for node in graph.nodes:
+        name = node.writes[0]
+        if not shapes.get(name):
+            continue
+        axis = None
+        if node.kind == "Concat":
+            known = (axis for source in node.inputs for axis in (axes.get(source), second.get(source)))
+            axis = next((axis for axis in known if axis not in (None, axes[name])), None)
+        elif node.kind in _KEEPS_CHANNELS and any(source in second for source in node.inputs):
+            axis = _output_axis(node, shapes[name], shapes, second)
+        if axis is not None and axis % len(shapes[name]) != axes[name]:
+            second[name] = axis % len(shapes[name])
+    return second
 
 
 def _usual_axis(shape: Shape) -> int | None:

@@ -152,7 +152,7 @@ class Grouping:
             bias = next(name for name in layer.nodes[1].inputs if name in constants)
         layer = replace(layer, bias=bias if bias in constants else None)
         for position in (1, 0):
-            if (weight := first.inputs[position]) in constants:
+            if (weight := first.inputs[position]) in constants and constants[weight].size:
                 return replace(layer, weight=weight, weight_axis=_weight_axis(first, position, constants[weight].ndim))
         return layer
 

@@ -9,10 +9,11 @@ import numpy as np
 from quantscope.core.arrays import Array, Feed
 from quantscope.core.errors import EngineError, InputError, nearest
 from quantscope.core.sample import InputSpec
-from quantscope.model.graph import Graph
+from quantscope.model.graph import Graph, nested_graphs
 from quantscope.model.operators import ALREADY_INTEGER, RANDOM
 from quantscope.model.passes.affine import fold_affine
 from quantscope.model.passes.constants import fold_constants
+from quantscope.model.passes.fills import expose_mask_fills
 from quantscope.model.passes.float32 import other_float_types, to_float32
 from quantscope.model.passes.opset import fit_opset_to_runtime, upgrade_opset
 from quantscope.model.passes.qdq import Recorded, is_qdq, strip_qdq
@@ -69,7 +70,7 @@ class Model:
         try:
             runner = Runner(graph, optimize=False)
         except EngineError as error:
-            raise InputError(f"{self.path}: {error} Export the model with standard ONNX operators.") from error
+            raise _cannot_load(self.path, error) from error
         outputs = {}
         for sample, feed in feeds.items():
             takes_codes = any(spec.dtype.kind in "iu" and spec not in self.graph.inputs for spec in graph.inputs)
@@ -90,7 +91,11 @@ def load_model(path: Path, shapes: Mapping[str, Sequence[int]] | None = None) ->
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     except EngineError as error:
-        raise InputError(f"{path}: {error} Export the model with standard ONNX operators.") from error
+        raise _cannot_load(path, error) from error
+
+
+def _cannot_load(path: Path, error: EngineError) -> InputError:
+    return InputError(f"{path}: {error} Export a model that onnxruntime runs, with standard operators.")
 
 
 def _load(path: Path, shapes: Mapping[str, Sequence[int]]) -> Model:
@@ -109,7 +114,7 @@ def _load(path: Path, shapes: Mapping[str, Sequence[int]]) -> Model:
         rewrites.append((original, graph))
         original, recorded = strip_qdq(graph)
         graph = fold_constants(original)
-    graph = fold_affine(graph, recorded.constants if recorded else ())
+    graph = fold_affine(expose_mask_fills(graph), recorded.constants if recorded else ())
     _refuse_nonfinite_weights(graph)
     rewrites.append((original, graph))
     return Model(path, files, declared.inputs, graph, recorded, tuple(warnings), declared.tensor_names, tuple(rewrites))
@@ -123,7 +128,8 @@ def _refuse_unsupported(graph: Graph) -> None:
                 "Use the fp32 model, or quantize it in QDQ format."
             )
         trains = node.kind == "Dropout" and np.any(graph.constants.get(node.input(2), False))
-        if node.kind in RANDOM or trains:
+        inner = {part.op_type for body in node.bodies for one in nested_graphs(body) for part in one.node}
+        if node.kind in RANDOM or trains or not RANDOM.isdisjoint(inner):
             raise InputError(
                 f"node {node.name!r} ({node.op}) draws random numbers, so two runs cannot be compared. "
                 "Export the model in evaluation mode, with any noise as an input."
@@ -162,6 +168,8 @@ def _agree(expected: Array, actual: Array) -> bool:
         raise InputError(
             "An output of the model is a sequence or a map. Export it with tensors as outputs (no ZipMap)."
         )
+    if expected.dtype.kind == "O":
+        raise InputError("An output of the model holds text. Export it with numbers as outputs, such as class ids.")
     if expected.shape != actual.shape:
         return False
     if expected.dtype.kind != "f":
@@ -171,4 +179,6 @@ def _agree(expected: Array, actual: Array) -> bool:
     if not np.array_equal(expected[~finite], actual[~finite], equal_nan=True):
         return False
     reference = expected[finite].astype(np.float64)
+    if not reference.any():  # terms that cancel exactly in the file may leave a rounding error
+        return bool(np.abs(actual[finite]).max(initial=0) <= 1e-5)
     return bool(np.sum((reference - actual[finite]) ** 2) <= np.sum(reference**2) * 10 ** (-_SAME_FUNCTION_DB / 10))

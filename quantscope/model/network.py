@@ -12,11 +12,12 @@ from quantscope.core.arrays import Feed, Shape
 from quantscope.core.errors import InputError
 from quantscope.core.target import Target
 from quantscope.model import operators
-from quantscope.model.activations import find_activations, find_data_dependent, find_masks, value_inputs
-from quantscope.model.channels import find_channel_axes
+from quantscope.model.activations import find_activations, find_data_dependent, value_inputs
+from quantscope.model.channels import find_channel_axes, find_second_axes
 from quantscope.model.graph import Graph, Node, nested_graphs
 from quantscope.model.layers import Grouping, Layer
 from quantscope.model.load import Model
+from quantscope.model.masks import MaskClues, find_masks
 from quantscope.model.runner import Runner
 
 
@@ -29,6 +30,7 @@ class Network:
     shapes: Mapping[str, Shape]
     dtypes: Mapping[str, np.dtype[Any]]
     aliases: Mapping[str, tuple[str, ...]]
+    mask_clues: MaskClues
 
     @cached_property
     def layer_of(self) -> Mapping[str, Layer]:
@@ -40,9 +42,13 @@ class Network:
         return find_channel_axes(self.graph, self.shapes)
 
     @cached_property
+    def second_axes(self) -> Mapping[str, int]:
+        return find_second_axes(self.graph, self.shapes, self.channel_axes)
+
+    @cached_property
     def mask_levels(self) -> Mapping[str, float]:
         """For tensors and constants that carry an additive mask: elements at or below the level are masked."""
-        return find_masks(self.graph)
+        return find_masks(self.graph, self.mask_clues)
 
     @cached_property
     def data_dependent(self) -> frozenset[str]:
@@ -56,8 +62,18 @@ class Network:
     def _stays_in_float(self, node: Node) -> bool:
         if node.kind in operators.UNDERSTOOD:
             is_double = any(self.dtypes.get(name) == np.dtype(np.float64) for name in node.writes)
-            return is_double and any(math.prod(self.shapes[name]) > 8 for name in node.writes)
+            # Such as a position encoding that is computed from the input's length.
+            is_operand = not self._unquantized_operands.isdisjoint(node.writes)
+            is_large = any(math.prod(self.shapes.get(name, ())) > 8 for name in node.writes)
+            return (is_double or is_operand) and (is_large or node.kind in operators.WEIGHTED)
         return any(name in self.layer_of for name in (*value_inputs(node), *node.writes))
+
+    @cached_property
+    def _unquantized_operands(self) -> frozenset[str]:
+        """Float tensors that layers compute with, though they are no activations and no constants."""
+        inner = {name for layer in self.layers for node in layer.nodes for name in node.writes}
+        read = {name for layer in self.layers for node in layer.nodes for name in value_inputs(node)}
+        return frozenset(name for name in read - inner if self.dtypes.get(name) == np.dtype(np.float32))
 
     def inner_tensors(self, layer: Layer) -> list[str]:
         return [name for node in layer.nodes[:-1] for name in node.writes if self.dtypes[name].kind == "f"]
@@ -89,7 +105,8 @@ def build_network(model: Model, target: Target, feed: Feed) -> Network:
     """`feed` is any one prepared sample. It shows types and ranks that shape inference misses."""
     graph = model.graph
     values = {**graph.constants, **feed, **Runner(graph.extract(graph.producers), optimize=False).run(feed)}
-    arrays = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
+    optionals = {node.outputs[0] for node in graph.nodes if node.kind == "Optional"}
+    arrays = {name: value for name, value in values.items() if isinstance(value, np.ndarray) and name not in optionals}
     shapes = {name: value.shape for name, value in arrays.items()}
     dtypes = {name: value.dtype for name, value in arrays.items()}
     quantized = model.recorded.activations if model.recorded else {}
@@ -97,4 +114,5 @@ def build_network(model: Model, target: Target, feed: Feed) -> Network:
     layers = Grouping(graph, activations, shapes, target.fusions, quantized, model.original_tensors).layers()
     if not layers:
         raise InputError(f"{model.path} has no float activations, so there is nothing to quantize. Use the fp32 model.")
-    return Network(graph, layers, shapes, dtypes, model.recorded.aliases if model.recorded else {})
+    aliases = model.recorded.aliases if model.recorded else {}
+    return Network(graph, layers, shapes, dtypes, aliases, MaskClues.of(graph, arrays))

@@ -69,5 +69,13 @@ SETTING_INPUTS: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(READS_SHAPE_ONLY, (0,)),
 }
 
+# Integer inputs that say which elements, or how many.
+INDEX_INPUTS: dict[str, tuple[int, ...]] = {
+    "ConstantOfShape": (0,),
+    "Slice": (1, 2, 3, 4),
+    **dict.fromkeys(_ops("Gather GatherElements GatherND ScatterND ScatterElements Reshape Expand Tile"), (1,)),
+    **dict.fromkeys(_ops("Pad Split TopK Trilu"), (1,)),
+}
+
 # Their constant operands are stored like activations, since the hardware combines the two as equals.
-QUANTIZES_OPERANDS = _ops("Add Sub Mul Sum Mean Min Max Where Concat")
+QUANTIZES_OPERANDS = _ops("Add Sub Mul Sum Mean Min Max Where Concat PRelu ScatterND ScatterElements")

@@ -1,6 +1,8 @@
 """Reading an .onnx file, with its external data, into a `Graph` as it stands."""
 
 import math
+import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +14,7 @@ from onnx import numpy_helper
 
 from quantscope.core.arrays import Array
 from quantscope.core.errors import InputError
-from quantscope.model.graph import Graph, nested_graphs
+from quantscope.model.graph import Graph, Node, nested_graphs
 from quantscope.model.proto import from_proto
 
 OLDEST_OPSET = 7
@@ -27,23 +29,39 @@ def read_graph(path: Path) -> tuple[Graph, tuple[Path, ...]]:
         try:
             if tensor.data_location != onnx.TensorProto.EXTERNAL:
                 return numpy_helper.to_array(tensor)
-            file, values = _read_external(tensor, path.parent)
+            file, values = _read_external(tensor, path)
         except (ValueError, TypeError, KeyError) as error:
             raise InputError(f"tensor {tensor.name!r} is damaged ({error}). Copy or export the model again.") from error
         files[file] = None
         return values
 
-    if model.functions:
+    functions = {(function.domain, function.name) for function in model.functions}
+    calls = [node for node in model.graph.node if node.name and (node.domain, node.op_type) in functions]
+    if functions:
         model = onnx.inliner.inline_local_functions(model, convert_version=True)
     for tensor in _tensors_inside_nodes(model.graph):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             tensor.CopyFrom(numpy_helper.from_array(read_tensor(tensor), tensor.name))
-    graph = from_proto(model, read_tensor)
+    graph = _named_after_calls(from_proto(model, read_tensor), calls)
     if graph.opsets.get("", OLDEST_OPSET) < OLDEST_OPSET:
         raise InputError(f"opset {graph.opsets['']} is too old. Export the model with opset {OLDEST_OPSET} or later.")
     if not graph.inputs or not graph.outputs:
         raise InputError("the graph has no inputs or no outputs. Export the model again.")
     return replace(graph, opsets={"": OLDEST_OPSET, **graph.opsets}).pruned(), tuple(files)
+
+
+def _named_after_calls(graph: Graph, calls: Sequence[onnx.NodeProto]) -> Graph:
+    """A node from a local function is `call/node`, where the inliner has numbered it `node__1`."""
+    renamed: dict[Node, Node] = {}
+    for call in calls:
+        pending = list(call.output)
+        while pending:
+            node = graph.producers.get(name) if (name := pending.pop()) not in call.input else None
+            if node and node not in renamed:
+                own = re.sub(r"__\d+$", "", node.sources[0][0]) or node.op
+                renamed[node] = replace(node, sources=((f"{call.name}/{own}", node.op),))
+                pending += node.reads
+    return replace(graph, nodes=tuple(renamed.get(node, node) for node in graph.nodes))
 
 
 def _parse(path: Path) -> onnx.ModelProto:
@@ -73,14 +91,16 @@ def _tensors_inside_nodes(main: onnx.GraphProto) -> list[onnx.TensorProto]:
     return tensors
 
 
-def _read_external(tensor: onnx.TensorProto, folder: Path) -> tuple[Path, Array]:
+def _read_external(tensor: onnx.TensorProto, model: Path) -> tuple[Path, Array]:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location, offset = Path(entries["location"]), int(entries.get("offset", 0))
     if location.is_absolute() or ".." in location.parts:
         raise InputError(
             f"its weights are at {location}, outside its folder. Save the model again with them beside it."
         )
-    file = folder / location
+    file = model.parent / location
+    if not file.is_file() and model.is_symlink():
+        file = model.resolve().parent / location
     if not file.is_file():
         raise InputError(f"its weights file {file} is missing. Copy it beside the model.")
     dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)

@@ -126,7 +126,7 @@ def _reason(error: Exception) -> str:
     """onnxruntime's message without its error code, its C++ source position, and our numbering of nodes."""
     text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))
     text = re.sub(r"/onnxruntime_src/\S+ [^()]*\(.*?\)(?: const)?(?: \[with .*?\])? ", "", text)
-    return " ".join(re.sub(r"#\d+\b", "", text).split())
+    return " ".join(re.sub(r"#(\d+|float)\b", "", text).split()).rstrip(".") + "."
 
 
 @cache

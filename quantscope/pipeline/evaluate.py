@@ -1,5 +1,6 @@
 """`quantscope eval`: every scheme against the baseline."""
 
+import logging
 from contextlib import closing
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from quantscope.pipeline.measure import compared_count, first_item
 from quantscope.pipeline.schemes import BaselineResult, run_schemes
 from quantscope.pipeline.study import Study, open_study
 from quantscope.quant.encodings_file import encodings_json
-from quantscope.report.folder import staged
+from quantscope.report.folder import is_saved_trace, staged
 from quantscope.report.save import RunLog
 
 
@@ -46,7 +47,13 @@ def run_evaluation(config: Config, output: Path | None, progress: bool, config_f
         result = dossier.conclude(_assemble(study, runs, baseline), details, datasets, encodings)
         if folder:
             dossier.save(folder, result, encodings, log)
+    if output and (stale := [path.name for path in sorted(output.glob("traces/*")) if _is_left_over(path, folders)]):
+        logging.getLogger("quantscope").warning("Note: traces/ still holds %s from an earlier run.", ", ".join(stale))
     return result.report
+
+
+def _is_left_over(folder: Path, written: list[str]) -> bool:
+    return f"traces/{folder.name}" not in written and is_saved_trace(folder)
 
 
 def _try_metrics(study: Study, scorer: Scorer) -> None:

@@ -13,11 +13,12 @@ from quantscope.analysis.baseline import Baseline
 from quantscope.analysis.comparison import Comparer, RunStatistics
 from quantscope.core.arrays import Array
 from quantscope.core.config.root import BASELINE, Compare
+from quantscope.core.errors import EngineError
 from quantscope.core.memory import Checkpoint, Memory
 from quantscope.core.sample import Sample
 from quantscope.core.shards import map_shards
 from quantscope.core.statistics import Tolerance
-from quantscope.core.trace import Frame, Tensor
+from quantscope.core.trace import Tensor
 from quantscope.engines.base import Engine
 from quantscope.formats.native_writer import Saved, TraceWriter
 from quantscope.metrics import Scorer
@@ -60,13 +61,6 @@ def first_item(outputs: Mapping[str, Array], sample: Sample) -> dict[str, Array]
     """Outputs without the repeats that a model with a fixed batch was fed."""
     repeated = (sample.repeats,) if sample.repeats > 1 else None
     return {name: values[:1] if values.shape[:1] == repeated else values for name, values in outputs.items()}
-
-
-def _as_scored(frame: Frame, name: str, reference: Array) -> Array:
-    """An output that was NaN before it was rounded to integers is scored as NaN, not as the code that it fell on."""
-    values = frame.tensors[name].as_operand()
-    is_hidden = frame.nonfinite.get(name) and np.isfinite(reference).all()
-    return np.full_like(values, np.nan) if is_hidden else values
 
 
 class Measurer:
@@ -164,11 +158,17 @@ class Measurer:
             shard.saved[BASELINE].merge(self._writers[BASELINE].add(sample.index, tensors))
 
         for run, engine in self._engines.items():
-            frame = self._plans[run].in_baseline_units(engine.run(sample.inputs, traced))
+            try:
+                frame = self._plans[run].in_baseline_units(engine.run(sample.inputs, traced))
+            except EngineError as error:
+                raise EngineError(
+                    f"schemes.{run} fails on sample {sample.id}, which the baseline runs: {error} If quantization has "
+                    "changed an index or a size there, give the layers before that node `precision: fp32`."
+                ) from error
             self._comparer.add_outputs(shard.statistics[run], frame, reference, sample.inputs)
             if traced:
                 self._comparer.add_layers(shard.statistics[run], frame, reference, sample.inputs)
             if traced and self._traces:
                 shard.saved[run].merge(self._writers[run].add(sample.index, frame.tensors))
-            outputs = first_item({name: _as_scored(frame, name, reference[name]) for name in names}, sample)
+            outputs = first_item({name: frame.tensors[name].as_operand() for name in names}, sample)
             shard.records[run].append(self._scorer.score(self._scorer.predict(outputs, sample), expected, sample))

@@ -8,12 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from quantscope.analysis.baseline import Baseline
+from quantscope.analysis.comparison import RunStatistics
 from quantscope.analysis.details import plot_arrays
+from quantscope.analysis.findings.case import Case
+from quantscope.analysis.findings.diagnose import find_faults
 from quantscope.analysis.rows import scheme_rows
 from quantscope.core.arrays import Array
 from quantscope.core.config.root import BASELINE
+from quantscope.core.config.scheme import Scheme
 from quantscope.core.memory import Memory
-from quantscope.core.results import FloatNode, Run
+from quantscope.core.results import Finding, FloatNode, Run
 from quantscope.engines.base import Engine
 from quantscope.engines.choose import open_engine
 from quantscope.formats.native_writer import save_inputs
@@ -24,6 +29,7 @@ from quantscope.pipeline.study import Study
 from quantscope.quant import cost
 from quantscope.quant.encodings_file import describe_plan
 from quantscope.quant.plan import Plan
+from quantscope.quant.schemes import SchemePlanner
 from quantscope.report.save import RunLog
 
 
@@ -57,7 +63,8 @@ def run_schemes(
     if progress and len(missing) < len(results):
         print(f"From the cache: {', '.join(name for name in results if name not in missing)}", file=sys.stderr)
     wanted = {*missing, *(trace.expect for trace in config.traces.values())}
-    plans = study.plans({name: scheme for name, scheme in config.schemes.items() if name in wanted}, progress)
+    schemes = {name: scheme for name, scheme in config.schemes.items() if name in wanted}
+    plans, planner = study.planned(schemes, progress)
     log.lap("calibrate")
 
     baseline = recall.baseline.recall()
@@ -66,7 +73,7 @@ def run_schemes(
         for name in missing:
             checkpoints = checkpoints.requiring(*places[name].conditions) if places[name] else Memory()
         baseline, measured = _measure(
-            study, {name: plans[name] for name in missing}, scorer, traces, checkpoints, progress
+            study, {name: plans[name] for name in missing}, planner, scorer, traces, checkpoints, progress
         )
         if missing or scorer.metrics:  # otherwise there was no pass
             recall.baseline.keep(baseline)
@@ -78,7 +85,13 @@ def run_schemes(
 
 
 def _measure(
-    study: Study, plans: Mapping[str, Plan], scorer: Scorer, traces: Path | None, checkpoints: Memory, progress: bool
+    study: Study,
+    plans: Mapping[str, Plan],
+    planner: SchemePlanner,
+    scorer: Scorer,
+    traces: Path | None,
+    checkpoints: Memory,
+    progress: bool,
 ) -> tuple[BaselineResult, dict[str, SchemeResult]]:
     config, samples, network = study.config, study.splits.eval, study.network
     output_bytes = sum(
@@ -102,9 +115,21 @@ def _measure(
         statistics = measured.statistics[name]
         details = _records(name, measured, scorer) | plot_arrays(name, statistics.plots, statistics.layers)
         run = _describe(study, name, plan, engines[name], measured, scorer)
+        run = run.model_copy(update={"findings": _findings(study, name, plan, planner, statistics, baseline)})
         results[name] = SchemeResult(run, details, describe_plan(plan))
     records, details = measured.records[BASELINE], _records(BASELINE, measured, scorer)
     return BaselineResult(scorer.values(records), scorer.near_chance(records), measured.undefined, details), results
+
+
+def _findings(
+    study: Study, name: str, plan: Plan, planner: SchemePlanner, statistics: RunStatistics, baseline: Baseline
+) -> list[Finding]:
+    def replan(scheme: Scheme) -> Plan:
+        return planner.plan(study.resolve(name, scheme))
+
+    samples = study.prepared(study.splits.eval)
+    compared = compared_count(study.config.compare, len(samples))
+    return find_faults(Case(study.config.schemes[name], plan, statistics, baseline, samples, compared, replan))
 
 
 def _records(run: str, measured: Measurements, scorer: Scorer) -> dict[str, Array]:
@@ -127,5 +152,16 @@ def _describe(study: Study, name: str, plan: Plan, engine: Engine, measured: Mea
         metrics=scorer.summarize(measured.records[name], measured.records[BASELINE], seed=study.config.seed),
         float_nodes=[FloatNode(name=node.name, op=node.kind) for node in plan.network.float_nodes],
         uncompared_layers=[layer.name for layer in plan.network.layers if layer.tensor not in statistics.layers],
-        notes=list(plan.notes),
+        notes=[*plan.notes, *_folding_note(plan)],
     )
+
+
+def _folding_note(plan: Plan) -> list[str]:
+    naive = (planned.layer for planned in plan.layers if planned.precision.rounds_inside)
+    folded = [source for layer in naive for node in layer.nodes for source in node.sources[1:]]
+    if not folded:
+        return []
+    return [
+        f"fp16 is measured with {len(folded)} node(s) folded into the weights before them, first {folded[0][1]} "
+        f"{folded[0][0]!r}. If your converter keeps them, the values before them can overflow, which is not checked."
+    ]

@@ -35,7 +35,7 @@ def write_config(model_path: Path, folder: Path) -> Path:
 
     model = load_model(model_path)
     inputs = model.inputs
-    location = Path(os.path.relpath(model_path.absolute(), folder.absolute())).as_posix()
+    location = Path(os.path.relpath(model_path.parent.resolve() / model_path.name, folder.resolve())).as_posix()
     schemes = [f"  {name}: {{precision: {name}}}" for name in ("int8", "int16", "amp")]
     if model.recorded:
         schemes = ["  vendor: {encodings: model}  # the model is QDQ already: run it with its own scales"]

@@ -23,7 +23,7 @@ from quantscope.model.passes.qdq import Recorded
 from quantscope.pipeline.recall import Recall
 from quantscope.quant.imported import apply_tidl_options, import_encodings
 from quantscope.quant.plan import Plan
-from quantscope.quant.schemes import ResolvedScheme, plan_schemes
+from quantscope.quant.schemes import ResolvedScheme, SchemePlanner
 from quantscope.quant.settings import resolve_settings
 
 _VERIFIED_SAMPLES = 2
@@ -122,10 +122,15 @@ class Study:
         return ResolvedScheme(scheme, settings, recorded, (*taken, *notes), target)
 
     def plans(self, schemes: Mapping[str, Scheme], progress: bool = False) -> dict[str, Plan]:
+        return self.planned(schemes, progress)[0]
+
+    def planned(self, schemes: Mapping[str, Scheme], progress: bool = False) -> tuple[dict[str, Plan], SchemePlanner]:
+        """The plans, and the planner that made them, which makes further ones without calibrating again."""
         resolved = {name: self.resolve(name, scheme) for name, scheme in schemes.items()}
         for scheme in schemes.values():
             self.engine_for(scheme)  # an engine that cannot run the model is refused before calibration
-        return plan_schemes(self.network, self.target, resolved, self.calibration, progress)
+        planner = SchemePlanner(self.network, self.target, self.calibration, progress, expected=resolved.values())
+        return planner.plan_all(resolved), planner
 
     def engine_for(self, scheme: Scheme) -> tuple[Literal["onnxruntime", "tvm"], str]:
         """The engine that runs a scheme, and why."""
@@ -144,9 +149,15 @@ class Study:
         return choose_engine(self.network, self._input_shapes())
 
     def _input_shapes(self) -> Iterator[Mapping[str, Shape]]:
-        """Each evaluation sample's; only the first one's where the model leaves no more than the batch free."""
+        """Each evaluation sample's; only the first one's where all must have the same."""
         shapes = [spec.shape for spec in self.subject.model.inputs]
         fixed = all(shape is not None and all(isinstance(size, int) for size in shape[1:]) for shape in shapes)
+        source = self.config.data.eval
+        # In a folder of arrays or from a function, even the first axis may vary: it need not be a batch.
+        is_stacked = not (
+            source.python or isinstance(source.preprocess, str) or (source.arrays and source.arrays.is_dir())
+        )
+        fixed &= is_stacked or all(not shape or isinstance(shape[0], int) for shape in shapes)
         for position in range(1 if fixed else len(self.splits.eval)):
             yield {name: values.shape for name, values in self.splits.eval[position].inputs.items()}
 

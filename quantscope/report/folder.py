@@ -68,15 +68,19 @@ def _exclusive(output: Path) -> Iterator[None]:
             output.rmdir()
 
 
+def is_saved_trace(folder: Path) -> bool:
+    """Whether `save_traces` wrote this folder."""
+    try:
+        return bool(json.loads((folder / "manifest.json").read_bytes())["producer"] == "quantscope")
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+
+
 def _refuse_foreign(folder: Path) -> None:
     """A trace folder may hold a device's dump, which nothing could bring back."""
     if folder.parent.name != "traces" or not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return
-    try:
-        is_ours = json.loads((folder / "manifest.json").read_bytes())["producer"] == "quantscope"
-    except (OSError, ValueError, KeyError, TypeError):
-        is_ours = False
-    if not is_ours:
+    if not is_saved_trace(folder):
         raise InputError(
             f"{folder} would be replaced, but quantscope did not write it. Move it, or choose another --output."
         )

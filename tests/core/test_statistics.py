@@ -58,6 +58,8 @@ def test_merging_equals_one_pass(lengths, cut, seed):
     errors[1].merge(errors[2])
     values[1].merge(values[2])
     for name, value in vars(errors[0]).items():
+        if value is None:
+            continue
         np.testing.assert_allclose(getattr(errors[1], name), value, rtol=1e-12, err_msg=name)
     for whole, merged in zip(values[0].bins(), values[1].bins(), strict=True):
         np.testing.assert_array_equal(merged, whole)

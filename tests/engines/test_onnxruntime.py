@@ -80,6 +80,17 @@ def test_the_runtimes_fusions_keep_every_rounding(tmp_path, precision):
         np.testing.assert_array_equal(OnnxRuntimeEngine(plan).run({"x": x}, traced).tensors["y"].codes, expected)
 
 
+@pytest.mark.parametrize("engine", ["onnxruntime", "tvm"])
+@pytest.mark.parametrize("precision", ["fp16", "amp"])
+def test_an_overflow_shows_on_a_sample_that_is_not_compared(tmp_path, precision, engine):
+    path = save_model(tmp_path, "g (float[N, 2] x) => (y) { [fc] h = MatMul(x, w) y = Tanh(h) }", w=[[300.0], [1.0]])
+    x = normal(8, 2)
+    x[np.random.RandomState(0).permutation(8)[-1], 0] = 300
+    config = config_for(path, {"x": x}, {"s": {"precision": precision}}, compare={"samples": 2}, engine=engine)
+    row = rows_of(quantscope.evaluate(config).runs["s"])["fc"]
+    assert (row.status, row.nonfinite_values) == ("nonfinite", 1)
+
+
 def test_a_nan_is_not_hidden_by_its_integer_code(tmp_path):
     path = save_model(tmp_path, "g (float[N, 3] x) => (y) { [ratio] y = Div(x, x) }")
     row = rows_of(run_scheme(path, {"x": np.float32([[1e-4, 1, 2]])}))["ratio"]

@@ -83,6 +83,14 @@ def test_shape_and_index_arithmetic_is_no_layer(tmp_path):
     assert list(found.layer_of) == ["x", "scaled", "found", "mask", "z"]
 
 
+def test_ids_that_are_fed_as_floats_are_not_quantized(tmp_path):
+    body = "row = Cast<to = 7>(ids) found = Gather(w, row) y = MatMul(found, w)"
+    assert list(network(tmp_path, body, "y", "float[1, 2] ids", {"ids": np.float32([[3, 9]])}).layer_of) == [
+        "found",
+        "y",
+    ]
+
+
 def test_bodies_and_unknown_operators_stay_in_float(tmp_path):
     body = """
         [fused] g = com.microsoft.Gelu(x)
@@ -108,11 +116,23 @@ def test_channel_axes_follow_the_layout(tmp_path):
         ("off = Sub(one, mask) bias = Mul(off, huge) z = Add(s, bias) y = Softmax(z)", {"bias", "z"}),
         ("keep = Greater(mask, half) z = Where(keep, s, huge) y = Softmax(z)", {"z"}),
         ("z = Add(s, mask) y = Softmax(z)", {"mask", "z"}),
+        ("b = Cast<to = 1>(mask) p = Add(b, gain) z = Add(s, p) y = Softmax(z)", {"mask", "b", "p", "z"}),
+        ("keep = Greater(mask, half) m = Where(keep, s, huge) z = Div(m, three) y = Softmax(z)", {"m", "z"}),
+        ("keep = Greater(mask, half) m = Where(keep, s, huge) z = Clip(m, , three) y = Softmax(z)", {"m", "z"}),
+        (
+            "size = Shape(s) f = ConstantOfShape<value = float[1] {-1e9}>(size) t = Trilu(f) "
+            "z = Add(s, t) y = Softmax(z)",
+            {"z"},
+        ),
+        ("z = Mul(x, huge) y = ReduceMax(z)", set()),
+        ("z = Add(s, huge) y = Softmax(z)", set()),
+        ("z = Add(s, x) y = Softmax(z)", set()),
         ("z = Mul(s, huge) y = Softmax(z)", set()),
         ("y = Add(s, huge)", set()),
+        ("keep = Greater(mask, half) y = Where(keep, s, huge)", {"y"}),
     ],
 )
 def test_only_masks_are_left_out_of_figures(tmp_path, body, masked):
-    inputs, feed = "float[1, 6, 16] x, float[1, 1, 16] mask", {"x": X, "mask": np.ones((1, 1, 16), np.float32)}
+    inputs, feed = "float[1, 6, 16] x, float[1, 1, 16] mask", {"x": X, "mask": np.zeros((1, 1, 16), np.float32)}
     found = network(tmp_path, f"s = MatMul(x, w) {body}", "y", inputs, feed, huge=-1e4)
     assert set(found.mask_levels) & set(found.layer_of) == masked

@@ -30,6 +30,9 @@ def assert_same_function(path, x=X):
         (10, "Clip<min = 0.0, max = 1.0>(x)"),
         (10, 'Resize<mode = "nearest">(x, shrink)'),
         (10, 'Resize<mode = "linear">(x, grow)'),
+        (11, 'Resize<coordinate_transformation_mode = "tf_half_pixel_for_nn", nearest_mode = "floor">(x, no, grow)'),
+        (12, "LayerNormalization(x, six, six)"),
+        (18, "GroupNormalization<num_groups = 2>(x, pair, pair)"),
         (12, "LogSoftmax<axis = 2>(x)"),
         (17, "ReduceMean<axes = [2, 3]>(x)"),
         (23, "Relu(x)"),
@@ -37,7 +40,16 @@ def assert_same_function(path, x=X):
 )
 def test_old_and_new_opsets_keep_their_function_and_names(tmp_path, opset, node):
     text = f"g (float[1, 4, 6, 6] x) => (y) {{ [mine] y = {node} }}"
-    path = save_model(tmp_path, text, opset, shrink=[1, 1, 0.7, 0.7], grow=[1, 1, 2.0, 2.0])
+    path = save_model(
+        tmp_path,
+        text,
+        opset,
+        shrink=[1, 1, 0.7, 0.7],
+        grow=[1, 1, 2.0, 2.0],
+        no=normal(0),
+        six=normal(6),
+        pair=normal(2),
+    )
     assert assert_same_function(path).opsets[""] >= 21
     layers = network_of(path, x=X).layers
     assert [(layer.name, layer.tensor, layer.node_names) for layer in layers] == [
@@ -100,10 +112,11 @@ def test_a_wrong_rewrite_is_caught(tmp_path, monkeypatch):
 
 
 def test_nodes_out_of_order_and_local_functions(tmp_path):
-    text = """g (float[1, 4, 6, 6] x) => (y) { y = Relu(d) d = local.Twice(x) }
-        <domain: "local", opset_import: ["": 17]> Twice (a) => (b) { b = Add(a, a) }"""
+    text = """g (float[1, 4, 6, 6] x) => (y) { y = Relu(d) [call] d = local.Twice(x) }
+        <domain: "local", opset_import: ["": 17]> Twice (a) => (b) { [sum] b = Add(a, a) }"""
     graph = load_model(save_model(tmp_path, text, domains=', "local": 1')).graph
     np.testing.assert_array_equal(Runner(graph).run({"x": X})["y"], np.maximum(2 * X, 0))
+    assert graph.nodes[0].name == "call/sum"
 
 
 @pytest.fixture

@@ -49,6 +49,17 @@ def test_the_true_baseline(models):
     assert run.uncompared_layers == []
 
 
+def test_a_pair_for_each_reader_gives_the_same_figures(tmp_path):
+    parent, figures = small_cnn(tmp_path), []
+    for dedicated in (False, True):
+        quantize_static(parent, tmp_path / "qdq.onnx", Reader(), extra_options={"DedicatedQDQPair": dedicated})
+        run = quantscope.evaluate(config_for(tmp_path / "qdq.onnx", {"x": X}, VENDOR, baseline=str(parent))).runs[
+            "vendor"
+        ]
+        figures.append([row.sqnr_db for row in run.layers])
+    assert figures[0] == figures[1]
+
+
 def test_integer_inputs_and_outputs_hold_codes(tmp_path):
     text = """g (int8[N, 2, 2] x) => (int8[N, 4] y) {
         flat = Flatten(x)
@@ -60,6 +71,19 @@ def test_integer_inputs_and_outputs_hold_codes(tmp_path):
     # Twice the real input is 1, 5, 10, 0, and the output holds 0, 4, 8, 0.
     assert run.outputs[0].sqnr_db == pytest.approx(10 * np.log10(126 / 6))
     assert (rows_of(run)["x"].scale, rows_of(run)["x"].zero_point) == (0.5, 3)
+
+
+def test_a_quantized_embedding_and_pytorchs_cast(tmp_path):
+    text = """g (int64[N, 1] ids) => (float[N, 1, 2] y) {
+        codes = Gather(table, ids)
+        real = DequantizeLinear(codes, half, zero)
+        coarse = QuantizeLinear(real, four, zero)
+        same = Cast<to = 3>(coarse)
+        y = DequantizeLinear(same, four, zero) }"""
+    path = save_model(tmp_path, text, table=np.int8([[0, 0], [6, 18]]), half=0.5, four=4.0, zero=np.int8(0))
+    # 3 and 9 become 4 and 8.
+    output = run_scheme(path, {"ids": np.int64([[1]])}, encodings="model").outputs[0]
+    assert output.sqnr_db == pytest.approx(10 * np.log10(90 / 2))
 
 
 def test_a_rule_replaces_a_recorded_encoding(models):

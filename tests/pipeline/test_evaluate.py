@@ -93,6 +93,22 @@ def test_a_selection_whose_size_changes_gets_no_figure(tmp_path):
     assert (output.status, output.sqnr_db) == ("data_dependent", None)
 
 
+@pytest.mark.parametrize("last", ["y = Where(keep, s, huge)", "y = Gemm(x, w, bias)"])
+def test_a_masked_output_is_judged_by_its_real_values(tmp_path, last):
+    keep = np.arange(4) > 0
+    constants = {"w": normal(4, 4), "keep": keep, "huge": -1e9, "bias": np.float32(np.where(keep, 0, -1e9))}
+    path = save_model(tmp_path, f"g (float[N, 4] x) => (y) {{ s = MatMul(x, w) {last} }}", **constants)
+    output = run_scheme(path, {"x": normal(8, 4, seed=1)}).outputs[0]
+    assert (output.sqnr_db, output.masked_pct) == (0, 25)
+
+
+def test_dead_scores_show_where_heads_are_joined_along_the_anchors(tmp_path):
+    text = "g (float[N, 50, 2] x) => (y) { s = Sigmoid(x) head = Mul(s, size) y = Concat<axis = 1>(head, head) }"
+    output = run_scheme(save_model(tmp_path, text, size=[640.0, 1.0]), {"x": normal(60, 50, 2)}).outputs[0]
+    assert output.sqnr_db > 35
+    assert (output.worst_channel_axis, output.worst_channel, output.worst_channel_sqnr_db) == (2, 1, 0)
+
+
 def test_a_fixed_batch_gives_the_figures_of_a_free_one(tmp_path):
     runs = []
     for batch in ("N", 1, 4):

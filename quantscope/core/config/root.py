@@ -101,6 +101,12 @@ class Config(Section):
         parts = [name.rpartition(":") for name in names]
         return tuple(f"{existing_path(file, info)}:{name}" if file else name for file, _, name in parts)
 
+    @field_validator("schemes", "traces", "metrics", "compare", mode="before")
+    @classmethod
+    def _allow_empty(cls, value: Any, info: ValidationInfo) -> Any:
+        """A section whose entries are all commented out."""
+        return cls.model_fields[str(info.field_name)].default if value is None else value
+
     @field_validator("schemes", "traces")
     @classmethod
     def _check_names(cls, runs: dict[str, Any]) -> dict[str, Any]:

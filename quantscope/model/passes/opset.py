@@ -7,11 +7,12 @@ import onnx
 import onnx.version_converter
 
 from quantscope.core.errors import InputError
-from quantscope.model.graph import Graph, Node
+from quantscope.model.graph import Graph, Namer, Node
 from quantscope.model.proto import from_proto, is_large, to_proto
 from quantscope.model.runner import runs_opset
 
 WORKING_OPSET = 21
+_HIDDEN = "quantscope.hidden"
 
 
 def upgrade_opset(graph: Graph) -> Graph:
@@ -31,7 +32,10 @@ def fit_opset_to_runtime(graph: Graph) -> Graph:
 
 
 def _convert(graph: Graph, version: int) -> Graph:
-    skeleton = to_proto(graph, "inputs")
+    graph = _without_old_group_norm(graph)
+    # The converter passes over other domains, so nodes that it cannot or need not change hide in one.
+    hidden = [replace(node, domain=_HIDDEN) if _stays_as_it_is(node, graph) else node for node in graph.nodes]
+    skeleton = to_proto(replace(graph, nodes=tuple(hidden), opsets={**graph.opsets, _HIDDEN: 1}), "inputs")
     originals = {proto.name: node for proto, node in zip(skeleton.graph.node, graph.nodes, strict=True)}
     try:
         model = onnx.version_converter.convert_version(skeleton, version)
@@ -47,9 +51,39 @@ def _convert(graph: Graph, version: int) -> Graph:
     nodes = []
     for node in converted.nodes:
         original = originals.get(node.sources[0][0]) or replaced.get(node.writes[0])
-        named = replace(node, sources=original.sources if original else ())
+        named = replace(node, sources=original.sources if original else (), domain=node.domain.removeprefix(_HIDDEN))
         nodes.append(_keep_nearest_rounding(named, converted) if graph.opsets[""] == 10 else named)
-    return replace(converted, nodes=tuple(nodes), inputs=graph.inputs).pruned()
+    return replace(converted, nodes=tuple(nodes), inputs=graph.inputs, opsets={**graph.opsets, "": version}).pruned()
+
+
+def _stays_as_it_is(node: Node, graph: Graph) -> bool:
+    """onnxruntime's own operators in the standard domain, and a Resize mode that only it still knows."""
+    if node.kind == "Resize":
+        return bool(node.attribute("coordinate_transformation_mode") == "tf_half_pixel_for_nn")
+    return not node.domain and not onnx.defs.has(node.op, graph.opsets[""])
+
+
+def _without_old_group_norm(graph: Graph) -> Graph:
+    """Before opset 21 its gain and offset are per group, which the converter ignores. That is an InstanceNorm."""
+    constants, namer, nodes = dict(graph.constants), Namer(graph), []
+    for node in graph.nodes:
+        if node.kind != "GroupNormalization" or graph.opsets[""] >= 21:
+            nodes.append(node)
+            continue
+        groups, shape, grouped, normed = (
+            namer(f"{node.outputs[0]}#{part}") for part in ("groups", "shape", "in", "out")
+        )
+        constants[groups] = np.array([0, node.attribute("num_groups"), -1], np.int64)
+        norm = Node.make(
+            "InstanceNormalization", [grouped, *node.inputs[1:]], [normed], epsilon=node.attribute("epsilon", 1e-5)
+        )
+        nodes += [
+            Node.make("Shape", node.inputs[:1], [shape]),
+            Node.make("Reshape", [node.inputs[0], groups], [grouped]),
+            replace(norm, sources=node.sources),
+            Node.make("Reshape", [normed, shape], node.outputs),
+        ]
+    return replace(graph, nodes=tuple(nodes), constants=constants)
 
 
 def _keep_nearest_rounding(node: Node, graph: Graph) -> Node:

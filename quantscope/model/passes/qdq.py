@@ -41,7 +41,7 @@ def strip_qdq(graph: Graph) -> tuple[Graph, Recorded]:
     inner = [node for outer in graph.nodes for body in outer.bodies for g in nested_graphs(body) for node in g.node]
     if any(node.op_type in (QUANTIZE, DEQUANTIZE) for node in inner):
         raise InputError("it has QuantizeLinear nodes inside an If or Loop body. Use the fp32 model instead.")
-    graph, constants = _dequantize_constants(graph)
+    graph, constants = _dequantize_constants(_dequantize_tables_first(_with_shared_pairs(_without_idle_casts(graph))))
     coded = _coded_tensors(graph)
     graph = _clip_in_place_of_quantize(graph, coded)
     graph, renames = _drop_dequantize(graph)
@@ -53,6 +53,53 @@ def strip_qdq(graph: Graph) -> tuple[Graph, Recorded]:
         if (clip := graph.producers.get(name)) and clip.kind == "Clip":
             aliases[name] = (clip.inputs[0], *aliases.get(name, ()))
     return graph.pruned(), Recorded(activations, constants, aliases)
+
+
+def _without_idle_casts(graph: Graph) -> Graph:
+    """PyTorch casts codes to their own type between QuantizeLinear and DequantizeLinear."""
+    renames: dict[str, str] = {}
+    nodes = []
+    for node in graph.nodes:
+        source = graph.producers.get(node.input(0))
+        if node.kind == "Cast" and source and source.op == QUANTIZE and node.outputs[0] not in graph.outputs:
+            zero_point = graph.constants.get(source.input(2), np.uint8(0))
+            if helper.np_dtype_to_tensor_dtype(zero_point.dtype) == node.attribute("to"):
+                renames[node.outputs[0]] = node.inputs[0]
+                continue
+        nodes.append(node.renamed(renames))
+    return replace(graph, nodes=tuple(nodes))
+
+
+def _with_shared_pairs(graph: Graph) -> Graph:
+    """TensorRT's style gives each reader a Q/DQ pair of its own, with the same scale. One pair does for all."""
+    first: dict[tuple[object, ...], str] = {}
+    renames: dict[str, str] = {}
+    nodes = []
+    for node in (node.renamed(renames) for node in graph.nodes):
+        parameters = [graph.constants.get(name) for name in node.inputs[1:]]
+        is_pair = node.op in (QUANTIZE, DEQUANTIZE) and node.outputs[0] not in graph.outputs
+        if is_pair and all(value is not None and value.size == 1 for value in parameters):
+            values = [(value.dtype, value.item()) for value in parameters if value is not None]
+            key = (node.op, node.inputs[0], node.attribute("output_dtype"), *values)
+            if first.setdefault(key, node.outputs[0]) != node.outputs[0]:
+                renames[node.outputs[0]] = first[key]
+                continue
+        nodes.append(node)
+    return replace(graph, nodes=tuple(nodes))
+
+
+def _dequantize_tables_first(graph: Graph) -> Graph:
+    """An embedding that gathers codes and then dequantizes them becomes one that gathers from the dequantized table."""
+    swapped: dict[Node, Node] = {}
+    for gather in graph.nodes:
+        follower = graph.sole_consumer(gather.writes[0])
+        if gather.kind != "Gather" or gather.inputs[0] not in graph.constants or not follower:
+            continue
+        if follower.op == DEQUANTIZE and np.size(graph.constants.get(follower.inputs[1], ())) == 1:
+            table = gather.outputs[0]
+            swapped[gather] = replace(follower, inputs=(gather.inputs[0], *follower.inputs[1:]), outputs=(table,))
+            swapped[follower] = replace(gather, inputs=(table, gather.inputs[1]), outputs=follower.outputs)
+    return replace(graph, nodes=tuple(swapped.get(node, node) for node in graph.nodes))
 
 
 def _encoding(node: Node, graph: Graph, dtype: np.dtype[np.generic] | None, rank: int | None = None) -> Encoding:
