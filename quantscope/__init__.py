@@ -3,7 +3,9 @@
 The names in `__all__` are the public API. Every submodule is private.
 """
 
+from quantscope.api.bisect import bisect
 from quantscope.api.compare import compare
+from quantscope.api.compile import compile
 from quantscope.api.diff import diff
 from quantscope.api.evaluate import evaluate
 from quantscope.api.export import export
@@ -13,6 +15,7 @@ from quantscope.api.sensitivity import sensitivity
 from quantscope.api.tune import tune
 from quantscope.api.verify import verify
 from quantscope.core.comparison_results import Difference
+from quantscope.core.compile_results import Bisection, Compilation
 from quantscope.core.config.root import Config, load_config
 from quantscope.core.errors import EngineError, InputError, QuantscopeError
 from quantscope.core.export_result import Export
@@ -23,6 +26,8 @@ from quantscope.core.tuning_results import Sensitivity, Tuning
 from quantscope.core.verification import Verification
 
 __all__ = [
+    "Bisection",
+    "Compilation",
     "Config",
     "Difference",
     "EngineError",
@@ -38,7 +43,9 @@ __all__ = [
     "Sensitivity",
     "Tuning",
     "Verification",
+    "bisect",
     "compare",
+    "compile",
     "diff",
     "evaluate",
     "export",

@@ -7,7 +7,9 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from quantscope.cli.bisect import bisect_command
 from quantscope.cli.compare import compare_command
+from quantscope.cli.compile import compile_command
 from quantscope.cli.diff import diff_command
 from quantscope.cli.evaluate import eval_command
 from quantscope.cli.export import export_command
@@ -29,6 +31,8 @@ app.command("compare")(compare_command)
 app.command("sensitivity")(sensitivity_command)
 app.command("tune")(tune_command)
 app.command("export")(export_command)
+app.command("compile")(compile_command)
+app.command("bisect")(bisect_command)
 
 
 def _show_version(asked: bool) -> None:

@@ -4,6 +4,7 @@ from typing import Any, Literal, TypeAlias
 
 from pydantic import BaseModel, ConfigDict
 
+from quantscope.core.compile_results import BuildSummary
 from quantscope.core.metric_result import MetricResult
 from quantscope.core.signoff_results import Evidence, Objection, RuleResult, Shifts, TargetFacts, Verdict
 from quantscope.core.statistics import Status
@@ -103,6 +104,7 @@ class Run(Record):
     float_nodes: list[FloatNode] = []
     uncompared_layers: list[str] = []
     trace: TraceSummary | None = None
+    compile: BuildSummary | None = None
     notes: list[str] = []
     findings: list[Finding] = []
     shifts: Shifts | None = None

@@ -15,7 +15,6 @@ from quantscope.core.config.traces import TraceSource
 from quantscope.core.errors import InputError
 from quantscope.core.results import Run
 from quantscope.data import Dataset, open_arrays
-from quantscope.engines.choose import open_engine
 from quantscope.formats import for_samples, open_trace
 from quantscope.metrics import Scoreboard, Scorer
 from quantscope.pipeline.device_measure import TraceMeasurements, TraceMeasurer, baseline_for
@@ -153,7 +152,7 @@ def _measure(
     with ExitStack() as stack:
         baseline = stack.enter_context(closing(baseline_for(device.matched, study.network, study.subject.reference)))
         if scheme := device.source.expect:
-            engine = open_engine(study.engine_for(config.schemes[scheme])[0], plans[scheme])
+            engine = study.open_engine(config.schemes[scheme], plans[scheme])
             expected = plans[scheme], stack.enter_context(closing(engine))
         other = reference.view if reference else None
         return TraceMeasurer(diagnosis.view, baseline, config.compare, device.scorer, other, expected).measure(label)

@@ -9,6 +9,7 @@ import numpy as np
 from quantscope.core.config.root import BASELINE, Config
 from quantscope.core.results import Baseline, Report, Run, SampleCounts
 from quantscope.metrics import Scorer
+from quantscope.pipeline.builds import with_importer_check
 from quantscope.pipeline.dossier import open_dossier
 from quantscope.pipeline.measure import compared_count, first_item
 from quantscope.pipeline.schemes import BaselineResult, run_schemes
@@ -42,6 +43,7 @@ def run_evaluation(config: Config, output: Path | None, progress: bool, config_f
         if config.traces:
             traced = run_devices(study, devices, plans, folder, progress)
             runs, details, datasets = runs | traced.runs, details | traced.details, datasets | traced.datasets
+        runs = with_importer_check(study, runs)
         log.lap("measure")
         encodings = encodings_json({name: scheme.encodings for name, scheme in schemes.items()}) if schemes else None
         result = dossier.conclude(_assemble(study, runs, baseline), details, datasets, encodings)

@@ -50,6 +50,8 @@ def _named_paths(config: Config) -> Iterator[tuple[str, Path]]:
         yield "postprocess", hook_file(config.postprocess)
     yield from (("metrics", hook_file(name)) for name in config.metrics if ":" in name)
     for name, scheme in config.schemes.items():
+        if scheme.compile:
+            yield from ((f"schemes.{name}.compile", file) for file in scheme.compile.files)
         if scheme.encodings and scheme.encodings != "model":
             yield f"schemes.{name}.encodings", Path(scheme.encodings)
     for key, value in config.model_dump(exclude={"model", "baseline", "data", "output", "cache"}).items():

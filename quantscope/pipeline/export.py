@@ -45,7 +45,7 @@ def run_export(
     with staged(output) as folder:
         assert folder
         study = open_study(config)
-        name, scheme = study.scheme(scheme_name)
+        name, scheme = study.scheme_without_passes(scheme_name, "export")
         resolved = study.resolve(name, scheme)
         plan = plan_schemes(study.network, study.target, {name: resolved}, study.calibration, progress)[name]
         if to == "qdq":

@@ -20,10 +20,10 @@ from quantscope.core.config.scheme import Scheme
 from quantscope.core.memory import Memory
 from quantscope.core.results import Finding, FloatNode, Run
 from quantscope.engines.base import Engine
-from quantscope.engines.choose import open_engine
 from quantscope.formats.native_writer import save_inputs
 from quantscope.metrics import Scorer
 from quantscope.pipeline.baseline_outputs import BaselineOutputs
+from quantscope.pipeline.builds import with_build
 from quantscope.pipeline.measure import Measurements, Measurer, compared_count
 from quantscope.pipeline.study import Study
 from quantscope.quant import cost
@@ -101,11 +101,15 @@ def _measure(
     with ExitStack() as stack:
         baseline = stack.enter_context(closing(study.subject.baseline()))
         engines = {
-            name: stack.enter_context(closing(open_engine(study.engine_for(config.schemes[name])[0], plan)))
+            name: stack.enter_context(closing(study.open_engine(config.schemes[name], plan)))
             for name, plan in plans.items()
         }
         measurer = Measurer(baseline, plans, engines, scorer, config.compare, traces)
         measured = measurer.measure(study.prepared(samples), progress, checkpoints, outputs)
+        runs = {
+            name: with_build(study, _describe(study, name, plan, engines[name], measured, scorer), engines[name], plan)
+            for name, plan in plans.items()
+        }
     if traces:
         for position in range(compared_count(config.compare, len(samples))):
             save_inputs(traces / BASELINE / "inputs", samples[position])
@@ -114,7 +118,7 @@ def _measure(
     for name, plan in plans.items():
         statistics = measured.statistics[name]
         details = _records(name, measured, scorer) | plot_arrays(name, statistics.plots, statistics.layers)
-        run = _describe(study, name, plan, engines[name], measured, scorer)
+        run = runs[name]
         run = run.model_copy(update={"findings": _findings(study, name, plan, planner, statistics, baseline)})
         results[name] = SchemeResult(run, details, describe_plan(plan))
     records, details = measured.records[BASELINE], _records(BASELINE, measured, scorer)

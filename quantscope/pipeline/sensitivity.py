@@ -16,7 +16,7 @@ def run_sensitivity(
 ) -> Sensitivity:
     with staged(output) as folder:
         study = open_study(config)
-        name, scheme = study.scheme(scheme_name)
+        name, scheme = study.scheme_without_passes(scheme_name, "sensitivity")
         plan = study.plans({name: scheme}, progress)[name]
         compared = study.splits.eval.take(compared_count(config.compare, len(study.splits.eval)))
         result = rank_layers(name, plan, study.network, study.prepared(compared), exhaustive, progress)

@@ -16,7 +16,10 @@ from quantscope.core.memory import Memory, RememberedSamples
 from quantscope.core.sample import Sample
 from quantscope.core.target import Target, load_target
 from quantscope.data import Dataset, Splits, open_splits
-from quantscope.engines.choose import choose_engine, require_tvm
+from quantscope.engines.base import Engine
+from quantscope.engines.choose import choose_engine, open_engine, require_tvm
+from quantscope.engines.tvm.engine import TvmEngine, check_options
+from quantscope.engines.tvm.program import Recipe
 from quantscope.model.load import Model, load_model
 from quantscope.model.network import Network, build_network
 from quantscope.model.passes.qdq import Recorded
@@ -129,11 +132,30 @@ class Study:
         resolved = {name: self.resolve(name, scheme) for name, scheme in schemes.items()}
         for scheme in schemes.values():
             self.engine_for(scheme)  # an engine that cannot run the model is refused before calibration
+            if scheme.compile:
+                check_options(scheme.compile)
         planner = SchemePlanner(self.network, self.target, self.calibration, progress, expected=resolved.values())
         return planner.plan_all(resolved), planner
 
+    def open_engine(self, scheme: Scheme, plan: Plan) -> Engine:
+        if scheme.compile:
+            return TvmEngine(plan, Recipe(scheme.compile))
+        return open_engine(self.engine_for(scheme)[0], plan)
+
+    def scheme_without_passes(self, name: str | None, command: str) -> tuple[str, Scheme]:
+        """For a command that works from the plan alone, and so would miss what a scheme's TVM passes do."""
+        name, scheme = self.scheme(name)
+        if scheme.compile and scheme.compile.passes:
+            raise InputError(
+                f"`{command}` does not build with TVM, so it cannot apply schemes.{name}.compile.passes. "
+                f"To go without them, add --set schemes.{name}.compile=null."
+            )
+        return name, scheme
+
     def engine_for(self, scheme: Scheme) -> tuple[Literal["onnxruntime", "tvm"], str]:
         """The engine that runs a scheme, and why."""
+        if scheme.compile:
+            return self._required_tvm[0], "the scheme has a `compile` section"
         requested = scheme.engine or self.config.engine
         if requested == "auto":
             return self._automatic_engine

@@ -132,7 +132,7 @@ def _open_trials(
     references = [_references(study, half) for half in samples]
     meter, goal = meter_and_goal(study.network, keys, [*references[0], *references[1]], len(study.splits.eval))
     agreement = None if keys.min_agreement is None else _agreement(study, scored)
-    engines = (partial(open_engine, "onnxruntime"), partial(open_engine, study.engine_for(scheme)[0]))
+    engines = (partial(open_engine, "onnxruntime"), partial(study.open_engine, scheme))
     fold, check = (Fold(*parts, meter, agreement) for parts in zip(planners, engines, samples, references, strict=True))
     return Trials(goal, fold, check, lambda one: study.resolve(name, one).settings, progress), method
 
