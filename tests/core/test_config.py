@@ -77,6 +77,7 @@ def test_overrides(write):
         ("atol: 1e-3", "samples: 0", "above 0, or `all`"),
         ("precision: int16", "range: [2, 1]", r"line 8: .*\[low, high\]"),
         (", precision: int16", "", "changes nothing"),
+        ("data:\n", "data:\xa0\n", "Line 2 has a non-breaking space"),
         ("007", "*", "line 8: .*in quotes"),
         ("    precision: int8", "\tprecision: int8", "line 6: .*not tabs"),
         ("compare", "model: model.onnx\ncompare", "line 9: the key 'model' is already set on line 1"),

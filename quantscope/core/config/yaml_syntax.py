@@ -26,7 +26,7 @@ def parse_yaml(text: str, origin: str) -> tuple[Any, dict[Location, int]]:
         root = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{origin}{line}: this is not valid YAML: {error.problem}. {_advice(error)}") from error
+        raise InputError(f"{origin}{line}: this is not valid YAML: {error.problem}. {_advice(error, text)}") from error
     except yaml.YAMLError as error:
         raise InputError(f"{origin}: this is not a YAML text file ({str(error).splitlines()[0]}).") from error
     except RecursionError as error:
@@ -35,8 +35,13 @@ def parse_yaml(text: str, origin: str) -> tuple[Any, dict[Location, int]]:
     return (None if root is None else reader.read(root, ())), reader.lines
 
 
-def _advice(error: yaml.MarkedYAMLError) -> str:
+def _advice(error: yaml.MarkedYAMLError, text: str) -> str:
     problem, context = error.problem or "", error.context or ""
+    if "\xa0" in text:
+        line = text.count("\n", 0, text.index("\xa0")) + 1
+        return f"Line {line} has a non-breaking space, as text copied from a web page may. Type a plain one."
+    if "'`'" in problem:
+        return "Remove the ``` lines that came with copying it."
     if "'\\t'" in problem:
         return "Indent with spaces, not tabs."
     if "alias" in problem + context:
