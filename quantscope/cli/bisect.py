@@ -3,13 +3,9 @@ from typing import Annotated
 
 import typer
 
-from quantscope.api.arguments import output_folder
-from quantscope.api.bisect import bisect
+import quantscope
 from quantscope.cli.options import ConfigPath, Output, Overrides, SchemeName
-from quantscope.core.compile_results import BISECT_FILE, Bisection
-from quantscope.core.config.root import load_config
 from quantscope.core.plain import printable
-from quantscope.core.statistics import EXACT_DB
 
 _SHOWN_LINES = 30
 
@@ -27,11 +23,19 @@ def bisect_command(
     overrides: Overrides = None,
 ) -> None:
     """Find the first TVM pass that changes the results, and the first layer that it changes."""
-    config = load_config(path, overrides or ())
-    _print(bisect(config, scheme, tolerance=tolerance, output=output, progress=True), output_folder(config, output))
+    from quantscope.api.arguments import output_folder
+
+    config = quantscope.load_config(path, overrides or ())
+    _print(
+        quantscope.bisect(config, scheme, tolerance=tolerance, output=output, progress=True),
+        output_folder(config, output),
+    )
 
 
-def _print(result: Bisection, output: Path | None) -> None:
+def _print(result: "quantscope.Bisection", output: Path | None) -> None:
+    from quantscope.core.compile_results import BISECT_FILE
+    from quantscope.core.statistics import EXACT_DB
+
     lines = [f"{'moved' if trial.moved else 'ok':5}  {trial.build}" for trial in result.trials]
     lines += ["", result.message]
     if len(result.layers) > 1:

@@ -3,11 +3,8 @@ from typing import Annotated
 
 import typer
 
-from quantscope.api.arguments import output_folder
-from quantscope.api.compile import compile
+import quantscope
 from quantscope.cli.options import ConfigPath, Output, Overrides, SchemeName
-from quantscope.core.compile_results import CODE_GENERATION, IR_FOLDER, Compilation
-from quantscope.core.config.root import load_config
 from quantscope.core.plain import printable
 
 
@@ -21,11 +18,15 @@ def compile_command(
     overrides: Overrides = None,
 ) -> None:
     """Write TVM's IR after each pass, with diffs and a table from kernels to ONNX nodes."""
-    config = load_config(path, overrides or ())
-    _print(compile(config, scheme, layer=layer, output=output, progress=True), output_folder(config, output))
+    from quantscope.api.arguments import output_folder
+
+    config = quantscope.load_config(path, overrides or ())
+    _print(quantscope.compile(config, scheme, layer=layer, output=output, progress=True), output_folder(config, output))
 
 
-def _print(result: Compilation, output: Path | None) -> None:
+def _print(result: "quantscope.Compilation", output: Path | None) -> None:
+    from quantscope.core.compile_results import CODE_GENERATION, IR_FOLDER
+
     width = max(len(step.name) for step in result.passes)
     lines = [f"{'':3}  {'pass':{width}}  {'seconds':>7}  IR"]
     for step in result.passes:

@@ -6,13 +6,13 @@ from typing import Any
 from quantscope.core.compile_results import BISECT_FILE, CODE_GENERATION, IMPORT, Bisection, Mismatch, Trial
 from quantscope.core.config.compile import Compile
 from quantscope.core.config.root import Config
+from quantscope.core.files import file_sha256
 from quantscope.engines.tvm.tools.search import Culprit, Search
 from quantscope.engines.tvm.tools.trial import Bench, describe, in_fp32
 from quantscope.pipeline.builds import build_notes, removed_layers
 from quantscope.pipeline.compile import plan_for_tvm
 from quantscope.pipeline.measure import compared_count
 from quantscope.pipeline.study import open_study
-from quantscope.report.checksums import file_sha256
 from quantscope.report.folder import staged
 from quantscope.report.save import write_json
 

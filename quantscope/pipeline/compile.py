@@ -80,13 +80,13 @@ def _nodes_by_layer(network: Network) -> dict[str, list[str]]:
     """Index and mask arithmetic belongs to no layer. It is compiled with the first layer or output that needs it."""
     graph = network.graph
     taken = {node for layer in network.layers for node in layer.nodes}
-    owners = {name: ([], [name]) for name in graph.outputs if name not in network.layer_of}
-    own = {
-        layer.name: (list(layer.nodes), [name for node in layer.nodes for name in node.reads])
-        for layer in network.layers
-    }
+    owners = [
+        (layer.name, layer.nodes, [name for node in layer.nodes for name in node.reads]) for layer in network.layers
+    ]
+    owners += [(name, (), [name]) for name in graph.outputs if name not in network.layer_of]
     names: dict[str, list[str]] = {}
-    for owner, (nodes, waiting) in (*own.items(), *owners.items()):
+    for owner, own, waiting in owners:
+        nodes = list(own)
         while waiting:
             if (node := graph.producers.get(waiting.pop())) and node not in taken:
                 taken.add(node)

@@ -13,8 +13,9 @@ from quantscope.core.config.compile import Compile
 from quantscope.core.encoding import FP16
 from quantscope.core.results import Arithmetic
 from quantscope.core.trace import Frame, Tensor
+from quantscope.engines.onnxruntime import always_watched, watched_tensors
 from quantscope.engines.tvm.child import Child, shared_child
-from quantscope.engines.tvm.program import Outcome, Program, Recipe, Toolchain
+from quantscope.engines.tvm.program import Outcome, Program, Recipe, Toolchain, Wanted
 from quantscope.model.network import Network
 from quantscope.quant.integer.layers import is_integer_layer
 from quantscope.quant.plan import Plan
@@ -41,9 +42,8 @@ class TvmEngine:
         self._plan = plan
         self._recipe = recipe or Recipe()
         self._summaries: dict[tuple[Shape, ...], BuildSummary] = {}
-        network = plan.network
-        ending = {network.layer_of[name] for name in network.graph.outputs if name in network.layer_of}
-        self._final = [*network.graph.outputs, *(name for layer in ending for name in network.inner_tensors(layer))]
+        watched = [name for planned in always_watched(plan) for name in watched_tensors(planned, plan)]
+        self._untraced = Wanted(frozenset(plan.network.graph.outputs), frozenset(watched))
         self._child = shared_child()
         self._session: int = self._child.call(
             "sessions.open_session", Program.of(plan), Toolchain.from_environment(), self._recipe
@@ -57,7 +57,7 @@ class TvmEngine:
 
     def run(self, feed: Feed, traced: bool) -> Frame:
         inputs = [np.asarray(feed[spec.name], spec.dtype) for spec in self._plan.network.graph.inputs]
-        outcome: Outcome = self._child.call("sessions.run", self._session, inputs, None if traced else self._final)
+        outcome: Outcome = self._child.call("sessions.run", self._session, inputs, None if traced else self._untraced)
         narrowed = set(self.summary(feed).fp16_tensors)
         tensors = {name: self._tensor(name, codes, name in narrowed) for name, codes in outcome.tensors.items()}
         return Frame(tensors, outcome.nonfinite, outcome.overflows)

@@ -13,11 +13,11 @@ from tvm import relax
 from quantscope.core.arrays import Array
 from quantscope.engines.tvm.cache import Cache
 from quantscope.engines.tvm.codegen import link
-from quantscope.engines.tvm.frontend.module import Imported
+from quantscope.engines.tvm.frontend.module import Imported, Slot
 from quantscope.engines.tvm.machine import Machine
 from quantscope.engines.tvm.passes.layout import OUTPUT_AXES
 from quantscope.engines.tvm.pipeline import Pass, apply
-from quantscope.engines.tvm.program import Outcome
+from quantscope.engines.tvm.program import Outcome, Wanted
 
 
 class Executable:
@@ -34,8 +34,11 @@ class Executable:
         self._linked = tvm.compile(module, machine.target) if passes is None else link(module, machine, cache, threads)
         self._idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
-    def run(self, inputs: Sequence[Array], wanted: Collection[str] | None = None) -> Outcome:
-        """`wanted` limits the tensors that are handed over and checked for NaN. Overflows are always counted."""
+    def run(self, inputs: Sequence[Array], wanted: Wanted | None = None, narrowed: Collection[str] = ()) -> Outcome:
+        """Without `wanted`, everything is handed over and counted. Accumulator overflows always are.
+
+        `narrowed` are tensors that a pass moved to fp16. The plan does not watch them, so their values are searched.
+        """
         try:
             main = self._idle.get_nowait()
         except queue.Empty:
@@ -44,11 +47,17 @@ class Executable:
         tensors: dict[str, Array] = {}
         counts: dict[str, Counter[str]] = {"nonfinite": Counter(), "overflow": Counter()}
         for place, slot in enumerate(self._slots):
-            if wanted is None or slot.name in wanted or slot.kind == "overflow":
+            if slot.kind == "tensor" and slot.name in narrowed:
+                counts["nonfinite"][slot.name] = int(np.count_nonzero(~np.isfinite(np.from_dlpack(results[place]))))
+            if wanted is None or _is_wanted(slot, wanted):
                 values = np.from_dlpack(results[place])
                 if slot.kind == "tensor":
                     tensors[slot.name] = np.array(values.transpose(self._axes[place] or range(values.ndim)), order="C")
                 elif count := np.count_nonzero(values):
                     counts[slot.kind][slot.name] += int(count)
         self._idle.put(main)
-        return Outcome(tensors, dict(counts["nonfinite"]), dict(counts["overflow"]))
+        return Outcome(tensors, dict(+counts["nonfinite"]), dict(counts["overflow"]))
+
+
+def _is_wanted(slot: Slot, wanted: Wanted) -> bool:
+    return slot.kind == "overflow" or slot.name in (wanted.tensors if slot.kind == "tensor" else wanted.watched)

@@ -73,6 +73,14 @@ class Recipe:
 
 
 @dataclass(frozen=True)
+class Wanted:
+    """The tensors to hand over, and those whose NaN and infinite values are counted."""
+
+    tensors: frozenset[str]
+    watched: frozenset[str]
+
+
+@dataclass(frozen=True)
 class Outcome:
     """One sample's results, as a `Frame` has them but without encodings."""
 

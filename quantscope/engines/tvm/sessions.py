@@ -2,7 +2,7 @@
 
 import itertools
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import tvm
@@ -15,7 +15,7 @@ from quantscope.engines.tvm.executable import Executable
 from quantscope.engines.tvm.frontend.module import Imported, NotImportable, import_program
 from quantscope.engines.tvm.machine import Machine
 from quantscope.engines.tvm.pipeline import prefix
-from quantscope.engines.tvm.program import Outcome, Program, Recipe, Toolchain
+from quantscope.engines.tvm.program import Outcome, Program, Recipe, Toolchain, Wanted
 from quantscope.engines.tvm.tools.catalog import passes_for
 from quantscope.engines.tvm.tools.effects import blaming_own_passes, own_passes, run_own_passes
 
@@ -74,10 +74,10 @@ def open_session(program: Program, toolchain: Toolchain, recipe: Recipe) -> int:
     return number
 
 
-def run(number: int, inputs: Sequence[Array], wanted: Collection[str] | None) -> Outcome:
+def run(number: int, inputs: Sequence[Array], wanted: Wanted | None) -> Outcome:
     executable, summary = _sessions[number].build(tuple(values.shape for values in inputs))
     with blaming_own_passes(summary):
-        return executable.run(inputs, wanted)
+        return executable.run(inputs, wanted, frozenset(summary.fp16_tensors))
 
 
 def summarize(number: int, shapes: tuple[Shape, ...]) -> BuildSummary:

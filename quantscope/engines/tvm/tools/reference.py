@@ -91,7 +91,7 @@ class Reference:
         }
         values = self._runner.run(fed)
         nudged = cache(partial(self._nudged, fed))
-        checked = {}
+        checked: dict[str, Checked] = {}
         for planned in self._plan.layers:
             if not self._can_judge(planned, frame):
                 continue
@@ -158,7 +158,7 @@ class Reference:
     def _check_integer(self, planned: LayerPlan, frame: Frame, values: Mapping[str, Array]) -> dict[str, Checked]:
         inputs = {name: frame.tensors[name] for name in planned.inputs}
         inputs |= {name: Tensor(values[name], None) for name in self._indices(planned)}
-        checked = {}
+        checked: dict[str, Checked] = {}
         for name, tensor in run_layer(self._plan, planned.layer.name, inputs).tensors.items():
             actual = frame.tensors[name]
             if self._tolerance is None:
