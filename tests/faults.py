@@ -30,6 +30,7 @@ MASKS = {
     "filled": ("on = Greater(keep, zero) [join] m = Where(on, s, low)", -1e9),
     "filled with -inf": ("on = Greater(keep, zero) [join] m = Where(on, s, low)", -np.inf),
     "selected -inf": ("on = Greater(keep, zero) bias = Where(on, zero, low) [join] m = Add(s, bias)", -np.inf),
+    "scaled after": ("on = Greater(keep, zero) [join] f = Where(on, s, low) m = Div(f, eight)", -1e4),
     "causal": ("[join] m = Add(s, causal)", -1e9),
     "causal -inf": ("[join] m = Add(s, causal)", -np.inf),
     "input": ("[join] m = Add(s, keep)", -1e4),
@@ -49,7 +50,7 @@ def attention(folder, form, scale=0.25):
         y = MatMul(p, v)
     }}"""
     causal = np.triu(np.full((TOKENS, TOKENS), low, np.float32), 1)
-    scalars = {"one": 1.0, "zero": 0.0, "low": low, "high": -low}
+    scalars = {"one": 1.0, "zero": 0.0, "eight": 8.0, "low": low, "high": -low}
     path = save_model(folder, text, wq=dense(1) * scale, wk=dense(2), wv=dense(3), causal=causal, **scalars)
     keep = (np.arange(TOKENS) < np.arange(SAMPLES)[:, None, None] % 8 + 3).astype(np.float32)
     return path, tokens() | ({} if "causal" in form else {"keep": (1 - keep) * low if form == "input" else keep})
@@ -63,6 +64,8 @@ HEADS = {
         y = Transpose<perm = [0, 2, 1]>(flat)""",
     "two levels": """[join] j = Concat<axis = 1>(pixels, scores)  flat = Reshape(j, shape)
         y = Concat<axis = 2>(flat, flat)""",
+    "scaled, then joined along anchors": """j = Concat<axis = 1>(boxes, scores)  [join] m = Mul(j, units)
+        y = Concat<axis = 2>(m, m)""",
     "scaled in place": "j = Concat<axis = 1>(boxes, scores)  [join] y = Mul(j, units)",
 }
 

@@ -17,6 +17,8 @@ from quantscope.core.trace import Frame, Tensor
 from quantscope.model.layers import Layer
 from quantscope.model.network import Network
 
+_PIECE_VALUES = 2**22
+
 
 @dataclass(frozen=True, eq=False)
 class LayerPlan:
@@ -105,7 +107,13 @@ class Plan:
             return None
         original = self.network.graph.constants[planned.layer.weight]
         powers = Powers()
-        powers.update(original, planned.weight.as_operand() if planned.weight else original)
+        weight = planned.weight or Tensor.plain(original)
+        # Real values take 8 bytes each, which is too much for a whole embedding table at once.
+        is_whole = weight.encoding is not None and weight.encoding.axis == 0
+        pieces = 1 if is_whole else original.size // _PIECE_VALUES + 1
+        originals, rounded = (np.array_split(np.atleast_1d(part), pieces) for part in (original, weight.codes))
+        for values, codes in zip(originals, rounded, strict=True):
+            powers.update(values, Tensor(codes, weight.encoding).as_operand())
         return powers.sqnr_db
 
     @cached_property

@@ -141,6 +141,13 @@ def test_fp16_overflow_is_blamed_on_the_first_large_result(tmp_path, form, preci
     assert all(row.status != "nonfinite" for row in after.layers)
 
 
+def test_an_overflow_on_a_sample_that_was_not_compared_is_tracked_down(tmp_path):
+    model, data = faults.overflowing(tmp_path, "rms norm")
+    data["x"][np.random.RandomState(0).permutation(faults.SAMPLES)[:-1]] /= 100
+    before, after = diagnose(model, data, "fp16_overflow", "first", {"precision": "fp16"}, compare={"samples": 4})
+    assert output_db(before) < 20 < 50 < output_db(after)
+
+
 def test_an_overflow_that_changes_no_output_is_a_warning(tmp_path):
     text = """sigmoid (float[N, 12, 16] x) => (float[] y) {
         h = Mul(x, six)  [exp] e = Exp(h)  d = Add(e, one)  y = Reciprocal(d)

@@ -74,6 +74,14 @@ def test_a_clamp_that_lets_masked_scores_through_is_refused(tmp_path, form):
         run_scheme(*faults.attention(tmp_path, form), clamp_masks=-2)
 
 
+def test_a_clamp_that_lets_a_masked_output_win_is_refused(tmp_path):
+    """The figures leave masked values out, so they would not show it."""
+    text = "m (float[N, 16] x) => (float[] y) { h = MatMul(x, w)  s = Sub(h, fifty)  y = Where(allowed, s, low) }"
+    model = save_model(tmp_path, text, w=faults.dense(1), fifty=50.0, low=-1e9, allowed=np.arange(16) < 9)
+    with pytest.raises(InputError, match="masked scores still count"):
+        run_scheme(model, {"x": normal(8, 16)}, clamp_masks=-20)
+
+
 def test_a_slight_leak_is_noted(tmp_path):
     (note,) = run_scheme(*faults.attention(tmp_path, "multiplied"), clamp_masks=-6).notes
     assert note.startswith("`clamp_masks: -6` alone takes 'y' to")

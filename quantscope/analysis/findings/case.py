@@ -42,7 +42,10 @@ class Suspect:
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """A scheme's run. The first `compared` of `samples` were compared. `replan` plans a changed scheme."""
+    """A scheme's run. The first `compared` of `samples` were compared. `replan` plans a changed scheme.
+
+    `failing` are the positions of some later samples on which NaN or infinity arose.
+    """
 
     scheme: Scheme
     plan: Plan
@@ -51,6 +54,7 @@ class Case:
     samples: Sequence[Sample]
     compared: int
     replan: Callable[[Scheme], Plan]
+    failing: tuple[int, ...] = ()
 
     @property
     def network(self) -> Network:
@@ -58,11 +62,11 @@ class Case:
         return self.baseline.model
 
     def peaks(self, network: Network, tensors: Collection[str]) -> dict[str, Array]:
-        """Each channel's largest finite magnitude in fp32, over the compared samples."""
+        """Each channel's largest finite magnitude in fp32, over the compared and the failing samples."""
         if not tensors:
             return {}
         runner, seen = Runner(network.graph.extract(tensors)), {name: Distribution() for name in tensors}
-        for position in range(self.compared):
+        for position in (*self.failing, *range(self.compared)):
             for name, values in runner.run(self.samples[position].inputs).items():
                 seen[name].update(values, network.channel_axes[name])
         return {name: np.maximum(-values.channel_low, values.channel_high) for name, values in seen.items()}
@@ -74,6 +78,16 @@ class Case:
             for name in layer.inputs:
                 readers[name].append(layer)
         return readers
+
+    @cached_property
+    def last_layers(self) -> frozenset[Layer]:
+        """Those after which no weights mix the channels."""
+        last: set[Layer] = set()
+        for layer in reversed(self.network.layers):
+            readers = [reader for name in layer.outputs for reader in self.readers[name]]
+            if all(reader in last and reader.op not in operators.WEIGHTED for reader in readers):
+                last.add(layer)
+        return frozenset(last)
 
     @cached_property
     def ends(self) -> list[str]:

@@ -1,6 +1,7 @@
 """From suspects to findings: each is an error only if its fix measurably repairs the model's outputs."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from quantscope.analysis.findings.case import Case, Fix, Suspect
 from quantscope.analysis.findings.clipping import clipping_suspect
 from quantscope.analysis.findings.masks import mask_suspect
-from quantscope.analysis.findings.nonfinite import nonfinite_suspects
+from quantscope.analysis.findings.nonfinite import failing_samples, nonfinite_suspects
 from quantscope.analysis.findings.registers import accumulator_findings, bias_finding
 from quantscope.analysis.findings.resolution import STARVED_STEPS, resolution_suspects
 from quantscope.analysis.findings.trial import THRESHOLDS_DB, Gain, Outcome, Trials, gains
@@ -26,6 +27,7 @@ _GOOD_ENOUGH = 0.75
 
 def find_faults(case: Case) -> list[Finding]:
     """Errors first, by the damage that they do; then warnings."""
+    case = replace(case, failing=failing_samples(case))
     findings = [*accumulator_findings(case), *_judge(case, _suspects(case)), *filter(None, [bias_finding(case)])]
     return sorted(findings, key=lambda finding: finding.severity != "error")
 
@@ -43,10 +45,10 @@ def _looks_damaged(case: Case) -> bool:
     """Whether a trial could find anything to repair. It spares a healthy model the cost of any."""
     for name in case.ends:
         for measured in filter(None, (case.statistics.layers.get(name), case.statistics.outputs.get(name))):
-            whole, channel = measured.sqnr_db, measured.worst_channel
+            whole, channel = measured.sqnr_db, measured.worst_on_any_axis
             if measured.signal and (whole is None or whole < THRESHOLDS_DB["whole"][0]):
                 return True
-            if channel and channel[1] < THRESHOLDS_DB["slice"][0]:
+            if channel and channel[2] < THRESHOLDS_DB["slice"][0]:
                 return True
         steps = case.steps.get(name, np.zeros(0))
         if np.count_nonzero(steps < STARVED_STEPS) * 5 > len(steps):

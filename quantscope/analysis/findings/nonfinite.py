@@ -1,18 +1,22 @@
 """`fp16_overflow` and `nonfinite`: layers that turn finite inputs into NaN or infinity."""
 
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import closing
+from itertools import islice
 
 import numpy as np
 
 from quantscope.analysis.findings import fixes
 from quantscope.analysis.findings.case import Case, Suspect
 from quantscope.core.encoding import FP16
+from quantscope.engines.onnxruntime import OnnxRuntimeEngine
 from quantscope.model.activations import value_inputs
 from quantscope.model.layers import Layer
 
 _LIMIT = FP16.code_range[1]
 # The fix also covers layers within this factor of the limit, since other samples may pass it.
 _HEADROOM = 2
+_FAILING_SAMPLES = 4
 
 
 def failing_layers(case: Case) -> dict[Layer, list[str]]:
@@ -27,6 +31,22 @@ def failing_layers(case: Case) -> dict[Layer, list[str]]:
         if names:
             failing[layer] = names
     return failing
+
+
+def failing_samples(case: Case) -> tuple[int, ...]:
+    """The positions of the first few samples, of those that were not compared, on which NaN or infinity arises."""
+    if not failing_layers(case):
+        return ()
+
+    def fails(position: int) -> bool:
+        inputs = case.samples[position].inputs
+        frame = case.plan.in_baseline_units(engine.run(inputs, traced=False))
+        counts = {name: int(np.count_nonzero(~np.isfinite(tensor.codes))) for name, tensor in frame.tensors.items()}
+        counts = {name: count for name, count in counts.items() if count and name in case.network.layer_of}
+        return bool(case.baseline.unexpected_nonfinite({**counts, **frame.nonfinite}, inputs))
+
+    with closing(OnnxRuntimeEngine(case.plan)) as engine:
+        return tuple(islice(filter(fails, range(case.compared, len(case.samples))), _FAILING_SAMPLES))
 
 
 def nonfinite_suspects(case: Case, explained: Collection[Layer]) -> Iterator[Suspect]:

@@ -37,11 +37,12 @@ class _Starved:
 
 
 def resolution_suspects(case: Case, masked: Collection[Layer], damaged: bool) -> Iterator[Suspect]:
-    """`masked` layers are explained already. Unless the outputs look `damaged`, only joins are examined."""
+    """`masked` layers are explained already. Without `damaged` outputs, only joins and the tail are examined."""
     layers = [layer for layer in case.network.layers if layer not in masked and layer.tensor in case.steps]
     joins = [found for layer in layers if (found := _joined(case, layer))]
     tail = _tail(case, [found.layer for found in joins])
-    starved = [found for layer in layers if damaged and layer not in tail and (found := _starved(case, layer))]
+    examined = [layer for layer in layers if damaged or layer in case.last_layers]
+    starved = [found for layer in examined if layer not in tail and (found := _starved(case, layer))]
     # A layer that reads a starved tensor has the fault from there, whatever form it takes now.
     origins: dict[Layer, _Starved] = {}
     for found in starved:
@@ -67,6 +68,7 @@ def resolution_suspects(case: Case, masked: Collection[Layer], damaged: bool) ->
             raised = _tail(case, affected) if kind == "shared_scale" else [*affected, *readers]
             at_fault = {*affected, *(fault.layer for fault in faults)}
             control = fixes.wider(case, [layer for layer in raised if layer not in at_fault])[-1:]
+            control += fixes.in_16_bits(case, [fault.layer for fault in faults if fault.layer not in affected])
             yield Suspect(kind, evidence, _fixes(case, kind, affected, raised, faults), control=control)
 
 
@@ -83,7 +85,7 @@ def _fixes(
     if kind == "channel_imbalance":
         free += fixes.repair(case, equalize=True, bias_correction=True)
         per_tensor = [fault.layer for fault in faults if fault.per_channel_helps]
-        return [*free, *fixes.rules(case, per_tensor, per_channel=True), *last_resorts]
+        return [*fixes.rules(case, per_tensor, per_channel=True), *free, *last_resorts]
     calibrated = [layer for layer in affected if not case.plan.by_name[layer.name].is_recorded]
     clipped = [layer for layer in calibrated if not case.plan.by_name[layer.name].shares_encoding]
     return [*free, *fixes.rules(case, clipped, calibration={"method": "percentile", "percentile": 99.9}), *last_resorts]
@@ -134,7 +136,8 @@ def _starved(case: Case, layer: Layer) -> _Starved | None:
     # The loudest channel's own values account for the range, so no rare value is to blame.
     if loudest >= _SPREAD * quiet and loudest * _LONG_TAIL >= span:
         few_are_loud = loudest >= _SPREAD * loud and usual < STARVED_STEPS
-        if few_are_loud and not any(reader.op.startswith("Conv") for reader in case.reading([layer])):
+        is_joined = _joins_units(case, layer)
+        if few_are_loud and not is_joined and not any(reader.op.startswith("Conv") for reader in case.reading([layer])):
             count = int(np.count_nonzero(steps * _SPREAD >= loudest))
             evidence = (
                 f"{count} of {len(steps)} channels are up to {loudest / usual:.0f} times the size of the rest, "
@@ -145,7 +148,7 @@ def _starved(case: Case, layer: Layer) -> _Starved | None:
             f"The channels differ {loudest / steps.min():.0f}-fold in size, so in {starved} of {len(steps)} "
             f"the typical value is under {STARVED_STEPS} steps of their shared grid"
         )
-        return _Starved("shared_scale" if _joins_units(case, layer) else "channel_imbalance", layer, quiet, evidence)
+        return _Starved("shared_scale" if is_joined else "channel_imbalance", layer, quiet, evidence)
     if usual >= STARVED_STEPS or span < _LONG_TAIL * usual:
         return None
     evidence = f"The range is {span / usual:.0f} times the typical value, which is left with {usual:.2g} steps"
@@ -153,7 +156,5 @@ def _starved(case: Case, layer: Layer) -> _Starved | None:
 
 
 def _joins_units(case: Case, layer: Layer) -> bool:
-    """Whether arithmetic in the model's tail gives the channels different units, as pixels beside probabilities."""
-    return layer.op in operators.ARITHMETIC and all(
-        later.op not in operators.WEIGHTED for later in case.descendants(layer.outputs)
-    )
+    """Whether a join, or arithmetic in the tail, puts different units side by side, as pixels and probabilities."""
+    return layer.op in _JOINS or (layer.op in operators.ARITHMETIC and layer in case.last_layers)

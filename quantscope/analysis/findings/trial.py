@@ -81,7 +81,7 @@ class Trials:
     def __init__(self, case: Case, count: int, watched: Sequence[str]) -> None:
         self._case = case
         self._watched = watched
-        self.samples = [case.samples[position] for position in range(min(count, case.compared))]
+        self.samples = [case.samples[position] for position in (*case.failing, *range(min(count, case.compared)))]
         baseline = case.baseline
         runner = Runner(baseline.network.graph.extract(baseline.names[name] for name in case.ends))
         outputs = [runner.run(baseline.feed(sample.inputs)) for sample in self.samples]

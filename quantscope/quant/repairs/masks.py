@@ -15,25 +15,30 @@ from quantscope.quant.settings import LayerSettings
 
 @dataclass(frozen=True)
 class Clamp:
-    """A mask constant as one `node` reads it, or without a node a model input that holds a mask."""
+    """A mask constant as one `node` reads it, or without a node a model input that holds a mask.
+
+    `level` is the value that it gets. Masked scores get `wanted`, which differs if the model scales its mask.
+    """
 
     tensor: str
     node: Node | None
     level: float
+    wanted: float
 
 
 def requested_clamps(network: Network, settings: Mapping[str, LayerSettings]) -> tuple[Clamp, ...]:
     """A mask is clamped if a layer between its origin and its softmax asks, and no rule for one of them forbids it."""
     clamps = []
     for tensor, reader in mask_origins(network):
-        reached = [settings[layer.name] for layer in mask_path(reader.writes[0] if reader else tensor, network)]
+        start = reader.writes[0] if reader else tensor
+        reached = [settings[layer.name] for layer in mask_path(start, network)]
         ruled = [layer.clamp_masks for layer in reached if "clamp_masks" in layer.ruled]
         levels = list(filter(None, ruled or [layer.clamp_masks for layer in reached]))
         # An input is clamped by its encoding's saturation, which a float lacks.
         own = reached[0].precision if reached else None
         can_apply = reader is not None or (own is not None and own.is_integer)
         if levels and None not in ruled and can_apply and all(layer.precision for layer in reached):
-            clamps.append(Clamp(tensor, reader, min(levels)))
+            clamps.append(Clamp(tensor, reader, min(levels) / _least_gain(start, network), min(levels)))
     return tuple(clamps)
 
 
@@ -55,6 +60,24 @@ def mask_path(tensor: str, network: Network) -> list[Layer]:
             nodes.add(node)
             carrying.update(name for name in node.writes if name in network.mask_levels)
     return [layer for layer in network.layers if tensor in layer.outputs or not nodes.isdisjoint(layer.nodes)]
+
+
+def _least_gain(tensor: str, network: Network) -> float:
+    """By how much scalars scale a mask on its way, as in (scores + mask) / sqrt(d)."""
+    gains, ends = {tensor: 1.0}, []
+    for node in network.graph.nodes:
+        if not (arriving := [gains[name] for name in node.reads if name in gains]):
+            continue
+        gain = min(arriving)
+        if node.writes[0] not in network.mask_levels:
+            ends += [] if node.kind in operators.READS_SHAPE_ONLY else [gain]
+            continue
+        if node.kind in ("Mul", "Div"):
+            scalars = (network.mask_clues.scalars.get(name, 1.0) for name in node.inputs if name not in gains)
+            factor = abs(next(scalars, 1.0)) or 1.0
+            gain = gain * factor if node.kind == "Mul" else gain / factor
+        gains |= dict.fromkeys(node.writes, gain)
+    return min((*ends, *(gains[name] for name in network.graph.outputs if name in gains)), default=1.0)
 
 
 def clamp_constants(network: Network, clamps: tuple[Clamp, ...]) -> Network:

@@ -58,7 +58,7 @@ class Variant:
         network = clamp_constants(self.network, clamps)
         floors = {clamp.tensor: clamp.level for clamp in clamps if clamp.node is None}
         agreement, tensor = least_agreement(self.network, network, self.samples[:_CHECKED_MASK_SAMPLES], floors=floors)
-        level = max(clamp.level for clamp in clamps)
+        level = max(clamp.wanted for clamp in clamps)
         evidence = f"`clamp_masks: {level:g}` alone takes {tensor!r} to {agreement:.1f} dB from the fp32 model"
         if agreement < _LEAKING_MASK_DB:
             raise RepairRefused(

@@ -41,6 +41,7 @@ def least_agreement(
     names = [name for name in dict.fromkeys(candidates) if name not in dependent and before.dtypes[name].kind == "f"]
     original, repaired = (Runner(network.graph.extract(names), optimize=False) for network in (before, after))
     powers: dict[str, Powers] = defaultdict(Powers)
+    weights: dict[str, Powers] = defaultdict(Powers)
     for sample in samples:
         with blaming(sample):
             expected = original.run(sample.inputs)
@@ -48,12 +49,20 @@ def least_agreement(
             if name in factors:
                 values = values / along(factors[name], before.channel_axes[name] or 0, values.ndim)
             powers[name].update(expected[name], values, left_out(expected[name], before.mask_levels.get(name)))
-    return min(((_agreement(sums), name) for name, sums in powers.items()), default=(EXACT_DB, ""))
+            if name in before.mask_levels and name in before.graph.outputs:
+                # The application takes the softmax, and masked values must lose there as they did.
+                weights[name].update(_softmax_terms(expected[name]), _softmax_terms(values))
+    measured = (*powers.items(), *weights.items())
+    return min(((_agreement(sums), name) for name, sums in measured), default=(EXACT_DB, ""))
 
 
 def along(by_channel: Array, axis: int, rank: int) -> Array:
     """A vector shaped to broadcast along one axis of a tensor."""
     return by_channel.reshape(-1, *[1] * (rank - axis - 1))
+
+
+def _softmax_terms(scores: Array) -> Array:
+    return np.asarray(np.exp(scores - scores.max(initial=np.finfo(np.float32).min), dtype=np.float64))
 
 
 def _leaves_the_layers(tensor: str, network: Network) -> bool:
