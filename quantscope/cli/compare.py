@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from quantscope.api.compare import RUN_NAME, compare
+import quantscope
 from quantscope.cli.outcome import finish
 
 
@@ -23,7 +23,9 @@ def compare_command(
     ),
 ) -> None:
     """Compare a device's trace with fp32, and say whether the device or the quantization is at fault."""
-    report = compare(
+    from quantscope.api.compare import RUN_NAME
+
+    report = quantscope.compare(
         model,
         trace,
         inputs=inputs,

@@ -57,6 +57,17 @@ class Forecast:
                 layers.append(layer)
         return layers
 
+    def telling_successors(self, tensor: str, count: int) -> set[str]:
+        """The outputs of successors that involve weights or a second input.
+
+        The others say little: a Relu's or a Reshape's input and output from any other block agree with them too.
+        """
+        telling: set[str] = set()
+        for layer in self.successors(tensor, count):
+            if layer.weight or len(layer.inputs) > 1 or not telling.isdisjoint(layer.inputs):
+                telling.update(layer.outputs)
+        return telling
+
     def supposing(self, values: Mapping[str, Array]) -> Callable[[str], Array | None]:
         """Gives upcoming tensors, if some settled ones had these values; None where the model cannot run on them."""
         known = dict(values)

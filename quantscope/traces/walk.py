@@ -35,6 +35,14 @@ def _is_sure(fit: Fit) -> bool:
     return fit.score >= max(_LIKELY_DB, min(_SURE_DB, fit.ceiling - 3))
 
 
+def _gains(support: Mapping[str, float], without: Mapping[str, float], least: float) -> dict[str, float]:
+    """By how much an entry improves the fit of successors that then fit well; nothing if it spoils one."""
+    if any(score >= _GOOD_DB and support.get(name, 0) < score - _CLEAR_DB for name, score in without.items()):
+        return {}
+    gains = {name: score - without.get(name, 0) for name, score in support.items() if score >= _GOOD_DB - 5}
+    return {name: gain for name, gain in gains.items() if gain >= least}
+
+
 class Walk:
     """One pass over the layers, on the trace's first sample."""
 
@@ -106,22 +114,21 @@ class Walk:
         candidates = self._pool.candidates(predicted.shape)
         if not candidates:
             return
-        next_in_order = [entry for entry in candidates if self._places[entry.name] > self._last_place][:2]
-        entries = [*self._pool.nearest(predicted, _SHORTLIST), *(next_in_order if self._is_ordered else ())]
+        later = [entry for entry in candidates if self._is_ordered and self._places[entry.name] > self._last_place]
+        entries, following = [*self._pool.nearest(predicted, _SHORTLIST), *later[:2]], next(iter(later), None)
         alike = [entry for entry in entries if self._pool.resembles(entry, predicted)]
         ranked = self._ranked(alike or entries[:1], tensor, predicted)
         ahead = self._forecast.supposing({})
         best = next((fit for fit in ranked if fit.score >= _LIKELY_DB and not self._has_rival(fit, ahead)), None)
-        if best and _is_sure(best):
+        if best and (_is_sure(best) or (best.entry is following and best.score >= _GOOD_DB - 3)):
             is_close = any(
                 abs(other.score - best.score) <= 1 and not np.allclose(other.values, best.values, equal_nan=True)
                 for other in ranked
             )
-            is_next = self._is_ordered and next_in_order[:1] == [best.entry]
             is_small = predicted.size < _FEW_VALUES and len(candidates) > 1
-            self._record(tensor, best, "value", doubtful=(is_close or is_small) and not is_next)
+            self._record(tensor, best, "value", doubtful=(is_close or is_small) and best.entry is not following)
             self._settle(tensor, best, predicted)
-        elif not self._place_by_successors(tensor, predicted, entries, best, ahead) and best:
+        elif not self._place_by_successors(tensor, predicted, entries, best, following) and best:
             self._weak.append((tensor, best))
 
     def _ranked(self, entries: list[TraceEntry], tensor: str, predicted: Array) -> list[Fit]:
@@ -149,29 +156,29 @@ class Walk:
         return False
 
     def _place_by_successors(
-        self,
-        tensor: str,
-        predicted: Array,
-        entries: list[TraceEntry],
-        best: Fit | None,
-        ahead: Callable[[str], Array | None],
+        self, tensor: str, predicted: Array, entries: list[TraceEntry], best: Fit | None, following: TraceEntry | None
     ) -> bool:
+        """`best` is the entry that fits best, if one fits at all, and `following` the next in the trace's order."""
         without = self._support(tensor, predicted, best.entry if best else None)
-        if not without or (not best and max(without.values()) >= _SURE_DB + 5):
+        if not without or (not best and max(without.values()) >= _SURE_DB + 5 and min(without.values()) >= _GOOD_DB):
             return False
         if not self._is_ordered and not best and max(without.values()) < _GOOD_DB:
             entries = self._pool.nearest(predicted, _LONG_SHORTLIST)
-        chosen, largest = None, 0.0
+        telling, ahead = self._forecast.telling_successors(tensor, _SUCCESSORS), self._forecast.supposing({})
+        chosen, largest, is_doubtful = None, 0.0, False
         for entry in (fit.entry for fit in self._ranked(entries, tensor, predicted)):
             for fit in self._pool.fits(entry, tensor, predicted):
                 is_best = bool(best and (fit.entry, fit.layout) == (best.entry, best.layout))
-                support = self._support(tensor, self._finite(fit.values, predicted), entry)
-                gains = [score - without.get(name, 0) for name, score in support.items() if score >= _GOOD_DB - 5]
-                gain = max(gains, default=0) + (_CLEAR_DB / 2 if is_best and gains else 0)
-                if gain >= _CLEAR_DB and gain > largest + _TIE_DB and not self._has_rival(fit, ahead):
-                    chosen, largest = fit, gain
+                forms = [fit.values, *([fit.without_gain] if is_best and fit.without_gain is not None else [])]
+                supports = [self._support(tensor, self._finite(values, predicted), entry) for values in forms]
+                support = max(supports, key=lambda scores: sum(scores.values()))
+                gains = _gains(support, without, _CLEAR_DB / 2 if is_best else _CLEAR_DB)
+                is_confirmed = is_best or not telling.isdisjoint(gains)
+                total = sum(gains.values())
+                if (is_confirmed or entry is following) and total > largest and not self._has_rival(fit, ahead):
+                    chosen, largest, is_doubtful = fit, total + _TIE_DB, not is_confirmed
         if chosen:
-            self._record(tensor, chosen, "value" if chosen.score >= _GOOD_DB else "successors")
+            self._record(tensor, chosen, "value" if chosen.score >= _GOOD_DB else "successors", is_doubtful)
             self._settle(tensor, chosen, predicted)
         return chosen is not None
 

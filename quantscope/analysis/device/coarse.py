@@ -61,16 +61,28 @@ class Coarse:
         """Whether nothing but the output's own rounding applies."""
         rounds_inputs = any(map(self._is_narrowed, (*self._segment.sources, *self._segment.model_inputs)))
         has_constants = bool(self.weights or self._operands)
+        if not self._view.gains.keys().isdisjoint(self._segment.sources):
+            return False
         return not self._segment.nodes or not (self._bits and (has_constants or self.hidden or rounds_inputs))
 
     def results(self, inputs: Mapping[str, Array], position: int) -> tuple[Array, list[Array]]:
         """With rounded weights, and with dithered ones. A few samples get several dithers each."""
-        rounded = {**inputs, **self._narrowed(inputs, position), **self._rounded}
+        rounded = {**inputs, **self._unsure(inputs, position), **self._narrowed(inputs, position), **self._rounded}
         count = len(self._dithers)
         each = max(1, count // len(self._view.positions))
         dithers = [self._dithers[(position + turn) % count] for turn in range(each if count else 0)]
         results = [self._runner.run({**rounded, **weights})[self._output] for weights in ({}, *dithers)]
         return results[0], results[1:]
+
+    def _unsure(self, inputs: Mapping[str, Array], position: int) -> dict[str, Array]:
+        """Inputs with fitted gains, as far off as those may be. A gain also takes up some of the rounding."""
+        view = self._view
+        moved: dict[str, Array] = {}
+        for name in (name for name in self._segment.sources if name in view.gains):
+            values, axis = inputs[name], view.network.channel_axes[name]
+            errors = view.gain_errors[name] * np.sign(np.resize(_uniform(len(moved)), len(view.gains[name])))
+            moved[name] = _dither(values * (1 + along(errors, axis, values.ndim)), view.held(name, position).step, 0)
+        return moved
 
     def _is_narrowed(self, name: str) -> bool:
         bits = _narrowest(self._out_bits, self._hidden_bits)
@@ -90,7 +102,7 @@ class Coarse:
     @cached_property
     def _steps(self) -> dict[str, Array]:
         target, constants = self._assumptions.target, self._segment.graph.constants
-        bits = self._bits or 32
+        bits = self._bits or 24  # as good as float32
         weight_bits = 8 if bits == 16 and "w8a16" in target.precisions else bits
         steps = {name: np.asarray(_largest(constants[name]) / (2 ** (bits - 1) - 1)) for name in self._operands}
         for name in self.weights:
@@ -130,10 +142,10 @@ class Coarse:
         if layer is None or layer.weight_axis is None or node.kind == "ConvTranspose":
             return factors
         outputs, groups = values.shape[layer.weight_axis], node.attribute("group", 1)
-        if len(gain := view.gains.get(self._output, np.ones(0))) == outputs:
+        if len(gain := view.sure_gains(self._output)) == outputs:
             factors = factors * along(gain, layer.weight_axis, values.ndim)
         input_axis = 1 if node.kind == "Conv" else 2 * values.ndim - 3 - layer.weight_axis
-        for gain in (view.gains[name] for name in self._segment.sources if name in view.gains):
+        for gain in map(view.sure_gains, self._segment.sources):
             if len(gain) == groups * values.shape[input_axis] and node.kind == "Conv":
                 by_output = np.repeat(gain.reshape(groups, -1), outputs // groups, axis=0)
                 factors = factors / by_output.reshape(*by_output.shape, *[1] * (values.ndim - 2))
@@ -201,7 +213,9 @@ def _round(values: Array, step: Array) -> Array:
 
 
 def _dither(values: Array, step: Array, turn: int) -> Array:
-    return np.asarray(values + np.resize(_uniform(turn), values.shape) * step.astype(np.float32), np.float32)
+    """Noise of the power that rounding gives. A value far below one step can lose no more than itself."""
+    width = np.minimum(step.astype(np.float32), np.float32(12**0.5) * np.abs(values))
+    return np.asarray(values + np.resize(_uniform(turn), values.shape) * width, np.float32)
 
 
 @cache

@@ -19,6 +19,8 @@ _MIN_VALUES_PER_GAIN = 16
 # How much a reader's noise must change with the gain to count as evidence either way.
 _TELLING_RATIO = 1.5
 _UNIFORM_SPREAD = 0.05
+_SPOILT_RATIO = 4.0
+_SPOILT_ERROR = 0.1
 # A reader with this much noise for its signal, with and without the gain, has a fault of its own.
 _BROKEN = 0.01
 
@@ -32,16 +34,20 @@ def fit_gains(view: DeviceView, sources: Mapping[str, list[str]]) -> None:
     for tensor, read in sources.items():
         for name in read:
             readers[name].append(tensor)
-    fitted = {}
+    fitted: dict[str, Residual] = {}
     for tensor in sources:
         if not readers[tensor] or tensor in view.network.graph.outputs or not _may_have_gains(view, tensor):
             continue
         probe = _probe(view, tensor)
-        if _shows_gains(probe.residual(positions=view.positions[:_SCREENED_SAMPLES])):
+        if donor := _share_gains(view, probe):
+            fitted = dict.fromkeys((*sources[tensor], tensor), fitted[donor]) | fitted
+        elif _shows_gains(probe.residual(positions=view.positions[:_SCREENED_SAMPLES])):
             residual = probe.residual()
             if _shows_gains(residual) and (gains := _gains(residual)) is not None:
                 view.gains[tensor], fitted[tensor] = gains, residual
-    for tensor, residual in reversed(fitted.items()):
+                view.gain_errors[tensor] = _gain_errors(residual)
+    for tensor in (name for name in reversed(list(sources)) if name in fitted):
+        residual = fitted[tensor]
         evidence = {_evidence(view, reader, tensor, _spread(residual) < _UNIFORM_SPREAD) for reader in readers[tensor]}
         # One fault in the reader is likelier than that and another which happens to be a gain for each channel.
         is_likely = "broken" in evidence and residual.count >= _MIN_VALUES_PER_GAIN * len(view.gains[tensor])
@@ -51,6 +57,31 @@ def fit_gains(view: DeviceView, sources: Mapping[str, list[str]]) -> None:
 
 def _probe(view: DeviceView, tensor: str) -> Probe:
     return Probe(view, Segment(view.network, [tensor], view.matched.cuts))
+
+
+def _share_gains(view: DeviceView, probe: Probe) -> str | None:
+    """A sum's inputs and output have the same gains, so each channel takes the best fit among the inputs.
+
+    That also gives gains to an input whose own fit a fault has spoilt. Returns an input that had gains before.
+    """
+    tensors, network = (*probe.segment.sources, probe.tensor), view.network
+    donors = [name for name in probe.segment.sources if name in view.gains]
+    is_sum = len(tensors) > 2 and all(layer.op in ("Add", "Sub", "Sum") for layer in probe.segment.layers)
+    is_alike = len({(network.shapes[name], network.channel_axes.get(name)) for name in tensors}) == 1
+    if not (donors and is_sum and is_alike and all(_may_have_gains(view, name) for name in tensors)):
+        return None
+    as_held = _without_gains(probe, tensors)
+    if as_held.noise >= _BROKEN * as_held.signal:
+        return None
+    errors = np.array([view.gain_errors[name] for name in donors])
+    gains = np.choose(errors.argmin(axis=0), [view.gains[name] for name in donors])
+    for name in tensors:
+        if name in donors:
+            is_worse = view.gain_errors[name] > np.maximum(_SPOILT_RATIO * errors.min(axis=0), _SPOILT_ERROR)
+            view.gains[name] = np.where(is_worse, gains, view.gains[name])
+        else:
+            view.gains[name], view.gain_errors[name] = gains, errors.min(axis=0)
+    return donors[0]
 
 
 def _may_have_gains(view: DeviceView, tensor: str) -> bool:
@@ -72,6 +103,13 @@ def _gains(residual: Residual) -> Array | None:
         return None
     # The largest gain makes the least of a stray code in a silent channel, and the smallest excuses a vanished one.
     return np.where(known, gains, np.where(residual.totals[1] > 0, gains[known].min(), gains[known].max()))
+
+
+def _gain_errors(residual: Residual) -> Array:
+    """Rounded weights look like a gain in part, so a fitted one is about as far off as the noise that it leaves."""
+    gains, (_, signal, noise) = np.nan_to_num(residual.gains), residual.totals
+    rest = np.maximum(noise - (gains - 1) ** 2 * residual.linear[2], 0)
+    return np.where(gains > 0, np.sqrt(rest / np.maximum(gains**2 * signal, rest + 1e-300)), 1)
 
 
 def _spread(residual: Residual) -> float:
@@ -100,10 +138,8 @@ def _evidence(
 
 
 def _without_gains(probe: Probe, tensors: tuple[str, ...]) -> Residual:
-    gains = {name: probe.view.gains.pop(name) for name in tensors}
-    residual = probe.residual()
-    probe.view.gains.update(gains)
-    return residual
+    with probe.view.without_gains(tensors):
+        return probe.residual()
 
 
 def _multiplies_by_constant(segment: Segment) -> bool:

@@ -50,20 +50,27 @@ def judge_tensors(view: DeviceView, assumptions: Assumptions, cleared: Collectio
     judgements: dict[str, Judgement] = {}
     # Faulty tensors, and those that only move their values, each with the faulty ones.
     tainted: dict[str, tuple[str, ...]] = {}
+    # In an equalized trace, those at and after a fault, which may have spoilt the fit of their gains.
+    unscaled: set[str] = set()
     for tensor in view.matched.cuts:
         segment = Segment(view.network, [tensor], view.matched.cuts)
-        trial = _Trial(view, segment, assumptions)
         origins = tuple(dict.fromkeys(origin for name in segment.sources for origin in tainted.get(name, ())))
+        is_unscaled = not unscaled.isdisjoint(segment.sources)
+        trial = _passing_gains_on(view, segment, assumptions) or _Trial(view, segment, assumptions)
         if tensor in cleared or not trial.is_faulty(trial.residual):
             judgements[tensor] = trial.judgement(None)
         elif origins and (bypassing := _without(view, tensor, tainted, assumptions)):
             judgements[tensor] = replace(bypassing, bypasses=origins)
+        elif is_unscaled:
+            judgements[tensor] = replace(trial.judgement(None), explained_db=0.0)
         else:
             judgements[tensor] = trial.decide(any(one.blame == "inputs" for one in judgements.values()))
         if judgements[tensor].blame:
             tainted[tensor] = (tensor,)
         elif origins and not judgements[tensor].bypasses and _only_moves(segment):
             tainted[tensor] = origins
+        if view.gains and (judgements[tensor].blame or is_unscaled):
+            unscaled.add(tensor)
     return judgements
 
 
@@ -74,6 +81,19 @@ def _without(
     trial = _Trial(view, Segment(view.network, [tensor], view.matched.cuts.keys() - tainted.keys()), assumptions)
     judgement = trial.judgement(None)
     return None if trial.is_faulty(trial.residual) or judgement.is_blind else judgement
+
+
+def _passing_gains_on(view: DeviceView, segment: Segment, assumptions: Assumptions) -> "_Trial | None":
+    """A sum or a pool between equalized layers is right as the device holds its tensors, whatever gains were fitted."""
+    if view.gains.keys().isdisjoint(segment.sources) or _has_weights(segment):
+        return None
+    with view.without_gains((*segment.sources, *segment.outputs)):
+        trial = _Trial(view, segment, assumptions)
+    return None if trial.is_faulty(trial.residual) else trial
+
+
+def _has_weights(segment: Segment) -> bool:
+    return any(layer.weight for layer in segment.layers)
 
 
 def _only_moves(segment: Segment) -> bool:

@@ -153,7 +153,10 @@ def _allowance(pair: Pair, coarse: tuple[Array, list[Array]] | None, floor: floa
         error = np.where(np.isfinite(error), error, pair.expected)
         return pair.by_channel(error, error)
 
-    rounding = pair.by_channel(pair.valid * (np.square(pair.held.step, dtype=np.float64) / 12))
+    variance = np.square(pair.held.step, dtype=np.float64) / 12
+    if variance.size > 1:  # a channel with a far coarser step than the others loses no more than its values
+        variance = np.minimum(variance, np.median(variance) + np.square(pair.expected))
+    rounding = pair.by_channel(pair.valid * variance)
     rounded = noise(coarse[0]) if coarse else 0 * rounding
     dithered = np.mean([noise(values) for values in coarse[1]], axis=0) if coarse and coarse[1] else 0 * rounding
     allowance = Allowance(

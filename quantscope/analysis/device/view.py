@@ -1,6 +1,7 @@
 """A trace's tensors as real values, each with the resolution in which the device held it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -15,6 +16,7 @@ from quantscope.traces.segment import Segment
 
 # With fewer distinct values than this, a float tensor may be on a grid without showing it.
 _FEW_LEVELS = 64
+_UNSURE_GAIN = 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,11 +39,14 @@ class _Grid:
 
 @dataclass(eq=False)
 class DeviceView:
-    """`positions` are the compared samples. `gains` are per-channel factors that the device's next layers undo."""
+    """`positions` are the compared samples. `gains` are per-channel factors that the device's next layers undo, and
+    `gain_errors` how far each may be off, relative to it.
+    """
 
     matched: MatchedTrace
     positions: range
     gains: dict[str, Array] = field(default_factory=dict)
+    gain_errors: dict[str, Array] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._grids = {name: self._find_grid(name) for name in self.matched.cuts}
@@ -85,6 +90,20 @@ class DeviceView:
         needs_feed = len(segment.graph.inputs) > len(segment.reads)
         feed: Mapping[str, Array] = self.matched.feed(position) if needs_feed else {}
         return {**feed, **{name: self.tensor(name, position).as_operand() for name in segment.reads}}
+
+    def sure_gains(self, tensor: str) -> Array:
+        """With the usual gain in place of those that the samples hardly show. Empty for a tensor without gains."""
+        gains = self.gains.get(tensor, np.ones(0))
+        return np.where(self.gain_errors[tensor] < _UNSURE_GAIN, gains, np.median(gains)) if len(gains) else gains
+
+    @contextmanager
+    def without_gains(self, tensors: Iterable[str]) -> Iterator[None]:
+        """Within it, these tensors read as the device holds them."""
+        gains = {name: self.gains.pop(name) for name in tensors if name in self.gains}
+        try:
+            yield
+        finally:
+            self.gains.update(gains)
 
     def _axis(self, name: str) -> int | None:
         return self.network.channel_axes.get(name)
