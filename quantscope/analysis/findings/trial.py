@@ -22,7 +22,8 @@ from quantscope.quant.qdq import lower_to_qdq
 THRESHOLDS_DB = {"whole": (25.0, 3.0), "slice": (12.0, 6.0), "median": (15.0, 6.0)}
 # Figures are held within these, so that NaN is merely the worst, and gains far past "good" do not count.
 _WORST_DB, _BEST_DB = -20.0, 100.0
-_SLICE_VALUES = 16
+# A slice is judged on this many values, or on fewer where a small trial gives it one a sample.
+_SLICE_VALUES, _FEWEST_SLICE_VALUES = 16, 4
 _MOST_SLICES = 1024
 _MEDIAN_VALUES = 4096
 
@@ -144,7 +145,7 @@ def _figures(
         live = parts[:2, signal > 0]
         ratios.append(live[:, :: live.shape[1] // _MEDIAN_VALUES | 1])
     for view, (signal, noise, count) in sums.items():
-        enough = count >= (_SLICE_VALUES if view.kind == "slice" else 1)
+        enough = count >= (min(_SLICE_VALUES, max(len(expected), _FEWEST_SLICE_VALUES)) if view.kind == "slice" else 1)
         yield view, np.where(enough, _decibels(signal, noise), _BEST_DB)
     if (pooled := np.concatenate(ratios, axis=1)).size:
         yield View("median", tensor), np.median(_decibels(*pooled), keepdims=True)

@@ -26,4 +26,4 @@ def channel_reach(tensor: str, network: Network, seen: Observations) -> Array:
         return np.ones(len(peaks))
     rarity = np.maximum(_WELL_SEEN_SHARE / np.where(live, moments.nonzero_share, 1), 1)
     reach = np.maximum(moments.likely_peak(_DEVIATIONS), peaks) * np.sqrt(rarity)
-    return np.where(live, np.minimum(reach, peaks.max()), peaks.max())
+    return np.asarray(np.where(live, np.minimum(reach, peaks.max()), peaks.max()))
