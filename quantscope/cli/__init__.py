@@ -1,4 +1,8 @@
-"""The `quantscope` command: one module a subcommand, and one place that turns failures into exit codes."""
+"""The `quantscope` command: one module a subcommand, and one place that turns failures into exit codes.
+
+Every subcommand is imported for `--help`, so each reaches its work through `quantscope`'s lazy names, or imports it
+when called.
+"""
 
 import os
 import signal

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from quantscope.api.diff import diff
+import quantscope
 from quantscope.cli.outcome import split_pairs
 
 
@@ -23,7 +23,9 @@ def diff_command(
     ] = None,
 ) -> None:
     """Show what moved between two results. Exit 1 on a regression."""
-    difference = diff(old, new, pairs=split_pairs(pair, "--pair"), max_db=max_db, max_drop=max_drop, output=output)
+    difference = quantscope.diff(
+        old, new, pairs=split_pairs(pair, "--pair"), max_db=max_db, max_drop=max_drop, output=output
+    )
     from quantscope.report.diff import print_difference
 
     print_difference(difference)

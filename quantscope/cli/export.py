@@ -1,11 +1,13 @@
-from typing import Annotated, cast
+from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
-from quantscope.api.export import export
+import quantscope
 from quantscope.cli.options import ConfigPath, Output, Overrides, SchemeName
-from quantscope.core.export_result import ExportFormat
 from quantscope.core.plain import printable
+
+if TYPE_CHECKING:
+    from quantscope.core.export_result import ExportFormat
 
 
 def export_command(
@@ -17,8 +19,10 @@ def export_command(
     overrides: Overrides = None,
 ) -> None:
     """Write a scheme as a QDQ model, AIMET encodings or TIDL compile options."""
-    form = cast(ExportFormat, to.lower())
-    result = export(path, scheme, to=form, native=native, output=output, overrides=overrides or (), progress=True)
+    form = cast("ExportFormat", to.lower())
+    result = quantscope.export(
+        path, scheme, to=form, native=native, output=output, overrides=overrides or (), progress=True
+    )
     lines = list(result.notes)
     if check := result.check:
         figures = (check.simulated_sqnr_db, check.plain_sqnr_db)

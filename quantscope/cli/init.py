@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from quantscope.api.init import init, init_example
+import quantscope
 from quantscope.core.errors import InputError
 from quantscope.core.plain import printable
 
@@ -18,9 +18,9 @@ def init_command(
 ) -> None:
     """Write a commented config for a model, or set up the bundled example."""
     if model and not example:
-        config, step = init(model, output=output or "."), "Point `data.eval` at your samples, then run"
+        config, step = quantscope.init(model, output=output or "."), "Point `data.eval` at your samples, then run"
     elif example and not model and output in (None, example):
-        config, step = init_example(example), "Run"
+        config, step = quantscope.init_example(example), "Run"
     else:
         raise InputError("Use either `quantscope init MODEL.onnx [--output DIR]` or `quantscope init --example DIR`.")
     typer.echo(printable(f"Wrote {config}. {step}: quantscope eval {shlex.quote(str(config))}"))

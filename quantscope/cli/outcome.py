@@ -5,15 +5,15 @@ from typing import Annotated
 
 import typer
 
+import quantscope
 from quantscope.core.errors import InputError
-from quantscope.core.results import Report
 
 EXIT_CODES = {None: 0, "pass": 0, "fail": 1, "inconclusive": 3}
 
 ResultFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A result's folder.", show_default=False)]
 
 
-def finish(report: Report, output: Path | None) -> None:
+def finish(report: "quantscope.Report", output: Path | None) -> None:
     """Print the summary. Unless the verdict is a pass, or there are no rules, exit with its code."""
     from quantscope.report.terminal import print_summary
 

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from quantscope.api.report import render
+import quantscope
 from quantscope.cli.outcome import ResultFolder, finish
 
 
@@ -22,5 +22,5 @@ def report_command(
     ] = None,
 ) -> None:
     """Render a saved result again, or judge it by new rules, without running the model. Exits as eval does."""
-    report = render(folder, rules=rules, overrides=overrides or (), output=output)
+    report = quantscope.render(folder, rules=rules, overrides=overrides or (), output=output)
     finish(report, (output or (folder.parent if folder.is_file() else folder)).expanduser().absolute())

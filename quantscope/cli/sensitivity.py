@@ -4,12 +4,9 @@ from typing import Annotated
 
 import typer
 
-from quantscope.api.arguments import output_folder
-from quantscope.api.sensitivity import sensitivity
+import quantscope
 from quantscope.cli.options import ConfigPath, Output, Overrides, Scheduler, SchemeName
-from quantscope.core.config.root import load_config
 from quantscope.core.plain import printable
-from quantscope.core.tuning_results import SENSITIVITY_FILE, Sensitivity
 
 _SHOWN_LAYERS = 12
 
@@ -23,16 +20,22 @@ def sensitivity_command(
     scheduler: Scheduler = None,
 ) -> None:
     """Rank layers by the output error that each causes alone."""
-    config = load_config(path, overrides or ())
-    result = sensitivity(config, scheme, exhaustive=exhaustive, output=output, progress=True, scheduler=scheduler)
+    from quantscope.api.arguments import output_folder
+
+    config = quantscope.load_config(path, overrides or ())
+    result = quantscope.sensitivity(
+        config, scheme, exhaustive=exhaustive, output=output, progress=True, scheduler=scheduler
+    )
     _print(result, output_folder(config, output))
 
 
-def _print(result: Sensitivity, output: Path | None) -> None:
+def _print(result: "quantscope.Sensitivity", output: Path | None) -> None:
     from rich import box
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
+
+    from quantscope.core.tuning_results import SENSITIVITY_FILE
 
     console = Console(highlight=False)
     table = Table("layer", "op", box=box.SIMPLE_HEAD, show_edge=False)

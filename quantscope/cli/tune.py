@@ -3,32 +3,32 @@ from pathlib import Path
 
 import typer
 
-from quantscope.api.arguments import output_folder
-from quantscope.api.tune import tune
+import quantscope
 from quantscope.cli.options import ConfigPath, Output, Overrides, SchemeName
 from quantscope.cli.sensitivity import print_report_hint
-from quantscope.core.config.root import load_config
 from quantscope.core.plain import printable
-from quantscope.core.tuning_results import TUNED_CONFIG_FILE, Tuning
 
 
 def tune_command(
     path: ConfigPath, scheme: SchemeName = None, output: Output = None, overrides: Overrides = None
 ) -> None:
     """Find the cheapest per-layer settings that reach the config's goal. Exits 1 if none do."""
-    config = load_config(path, overrides or ())
-    result = tune(config, scheme, output=output, progress=True)
+    from quantscope.api.arguments import output_folder
+
+    config = quantscope.load_config(path, overrides or ())
+    result = quantscope.tune(config, scheme, output=output, progress=True)
     _print(result, output_folder(config, output))
     if not result.met:
         raise typer.Exit(1)
 
 
-def _print(result: Tuning, output: Path | None) -> None:
+def _print(result: "quantscope.Tuning", output: Path | None) -> None:
     from rich import box
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
+    from quantscope.core.tuning_results import TUNED_CONFIG_FILE
     from quantscope.pipeline.tune import verdict_line
 
     columns = {"sqnr_db": ("SQNR, dB", ".1f")}

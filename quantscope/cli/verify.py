@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from quantscope.api.verify import verify
+import quantscope
 from quantscope.cli.outcome import ResultFolder, split_pairs
 from quantscope.core.plain import printable
 
@@ -18,7 +18,7 @@ def verify_command(
     output: Annotated[Path | None, typer.Option("--output", "-o", metavar="DIR", help="Write verify.json.")] = None,
 ) -> None:
     """Check a result's hashes against the model, data, config and result files. Exit 1 on any mismatch."""
-    verification = verify(folder, moved=split_pairs(moved, "--moved"), output=output)
+    verification = quantscope.verify(folder, moved=split_pairs(moved, "--moved"), output=output)
     width = max(len(check.role) for check in verification.checks)
     for check in verification.checks:
         differing = f"; {len(check.differing)} differ" if check.differing else ""
