@@ -134,10 +134,10 @@ def _count(path: Path) -> int:
 
 
 def _parse(path: Path) -> Array:
-    if not (text := _text(path)):
+    if not (text := _text(path).decode(errors="replace").strip()):
         raise InputError(f"{path} is empty. Copy it again.")
     try:
-        values = np.loadtxt(io.BytesIO(text), np.float32, comments=None, ndmin=2)
+        values = np.loadtxt(io.StringIO(text), np.float32, comments=None, ndmin=2)
     except ValueError as error:
         raise InputError(f"{path} is damaged: expected one number a line ({error}). Copy it again.") from error
     if values.shape[1] != 1:

@@ -9,7 +9,7 @@ from quantscope.core.encoding import Encoding
 from quantscope.core.errors import InputError
 from quantscope.core.trace import Tensor
 from quantscope.formats import open_trace
-from quantscope.formats.native_writer import TraceWriter
+from quantscope.formats.native_writer import Saved, TraceWriter
 
 SPEC = {"name": "t", "file": "{sample}/t.bin", "dtype": "int8", "shape": [1, 2, 1, 2], "scale": 0.5, "zero_point": -3}
 
@@ -128,9 +128,10 @@ def test_saved_traces_are_read_back_from_several_threads(tmp_path):
         for length in (1, 2, 3)
     ]
     writer = TraceWriter(tmp_path, samples[0])
+    saved = Saved()
     for index, tensors in enumerate(samples):
-        writer.add(index, tensors)
-    writer.finish()
+        saved.merge(writer.add(index, tensors))
+    writer.finish(saved)
     entries = by_name(open_trace(tmp_path))
     assert [entry.shape for entry in entries.values()] == [None, None, ()]
     with ThreadPoolExecutor(3) as pool:

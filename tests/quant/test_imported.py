@@ -9,6 +9,7 @@ from onnxruntime.quantization import CalibrationDataReader, quantize_static
 from tiny import config_for, normal, reference_outputs, save_model, small_cnn, sqnr
 
 import quantscope
+from quantscope.api.export import export
 from quantscope.core.encoding import FP16, Encoding
 from quantscope.core.errors import InputError
 from quantscope.core.target import load_target
@@ -178,10 +179,75 @@ def test_a_qdq_file_scores_as_onnxruntime_runs_it(tmp_path, per_channel, rename)
 
 def test_a_qdq_file_with_an_unfolded_batch_norm(tmp_path):
     model = conv_norm(tmp_path)
-    recorded, notes = imported(model, quantized(model, per_channel=True, op_types_to_quantize=["Conv"]))
+    options = {"op_types_to_quantize": ["Conv"], "extra_options": {"OpTypesToExcludeOutputQuantization": ["Conv"]}}
+    recorded, notes = imported(model, quantized(model, per_channel=True, **options))
     scales = W_SCALES.reshape(-1, 1, 1, 1)
     expected = np.rint(W / scales) * scales * GAIN.reshape(-1, 1, 1, 1)
     assert np.allclose(recorded.constants["w#folded"].dequantize(), expected, rtol=1e-5) and "before Batch" in notes
+
+
+def matmul_bias(folder):
+    text = "g (float[N, 3, 8, 8] x) => (float[N, 3, 8, 4] y) { [mm] m = MatMul(x, w) [add] y = Add(m, b) }"
+    return save_model(folder, text, w=normal(8, 4), b=normal(4, scale=3))
+
+
+def layer_norm(folder):
+    text = """g (float[N, 3, 8, 8] x) => (float[N, 3, 8, 8] y) {
+        mean = ReduceMean<axes = [-1]>(x)
+        centred = Sub(x, mean)
+        square = Pow(centred, two)
+        variance = ReduceMean<axes = [-1]>(square)
+        padded = Add(variance, epsilon)
+        deviation = Sqrt(padded)
+        normed = Div(centred, deviation)
+        y = Mul(normed, gain)
+    }"""
+    return save_model(folder, text, two=2.0, epsilon=1e-5, gain=normal(8))
+
+
+@pytest.mark.parametrize("rename", [lambda path: path, renamed], ids=["same names", "misleading names"])
+@pytest.mark.parametrize(("make", "op"), [(conv_norm, "Conv"), (matmul_bias, "MatMul")])
+def test_a_layer_whose_only_rounding_is_inside_it_is_refused(tmp_path, make, op, rename):
+    model = make(tmp_path)
+    with pytest.raises(InputError, match=r"rounds values inside the layer .* make it the `model`"):
+        imported(model, rename(quantized(model, op_types_to_quantize=[op])))
+
+
+def test_a_qdq_file_that_rounds_inside_a_norm_is_refused(tmp_path):
+    model = layer_norm(tmp_path)
+    with pytest.raises(InputError, match="rounds values inside the layer"):
+        imported(model, quantized(model))
+
+
+@pytest.mark.parametrize("rename", [lambda path: path, renamed], ids=["same names", "misleading names"])
+def test_a_sum_is_rounded_once_after_its_bias(tmp_path, rename):
+    model = matmul_bias(tmp_path)
+    recorded, notes = imported(model, rename(quantized(model)))
+    result = reference_outputs(model, {"x": X})[0]
+    assert recorded.activations["y"].scale == pytest.approx(np.ptp(result) / 255) and "in one step" in notes
+
+
+def test_a_target_without_fusions_takes_every_rounding(tmp_path):
+    model, file = matmul_bias(tmp_path), aimet(tmp_path, x=(0.03, -100), m=(0.5, -128))
+    with pytest.raises(InputError, match=r"`fusions: \[\]`"):
+        imported(model, file)
+    profile = write(tmp_path / "unfused.yaml", "name: unfused\nprecisions: [int8]\nfusions: []\n")
+    assert imported(model, file, profile)[0].activations["m"].scale == 0.5
+
+
+@pytest.mark.parametrize("to", ["qdq", "aimet"])
+def test_an_export_scores_as_the_scheme_that_it_came_from(tmp_path, to):
+    text = """g (float[N, 3, 8, 8] x) => (float[N, 4, 8, 8] y) {
+        c = Conv(x, w)
+        n = BatchNormalization(c, gain, one, one, one)
+        y = Softmax<axis = 1>(n)
+    }"""
+    model = save_model(tmp_path, text, opset=11, w=W, gain=GAIN / 8, one=np.ones(4, "f4"))
+    config = config_for(model, {"x": X})
+    export(config, to=to, output=tmp_path / "out")
+    file = next((tmp_path / "out").glob("model_qdq.onnx" if to == "qdq" else "*.encodings"))
+    expected = quantscope.evaluate(config).runs["int8"].outputs[0].sqnr_db
+    assert output_sqnr(model, file) == pytest.approx(expected, abs=0.01)
 
 
 def test_a_qdq_file_brings_its_own_bias(tmp_path):

@@ -44,6 +44,7 @@ def import_encodings(path: Path, model: Model, network: Network, target: Target)
         placed = place_by_name(read_encodings(path), path, model, network)
     _require_same_model(placed, path, model, network)
     _require_widths(placed, path, target)
+    _require_same_layers(placed, path, target)
 
     filled = [] if placed.is_complete else _fill_constants(placed, network, target)
     layers = _planned(placed, network, target)
@@ -58,7 +59,7 @@ def _planned(placed: Placed, network: Network, target: Target) -> tuple[LayerPla
 
 def _require_same_model(placed: Placed, path: Path, model: Model, network: Network) -> None:
     weighted = [layer for layer in network.layers if layer.op in operators.WEIGHTED]
-    covered = [layer for layer in weighted if layer.tensor in placed.activations]
+    covered = [layer for layer in weighted if layer.tensor in placed.activations or layer in placed.split]
     rounded = [name for name, encoding in placed.activations.items() if encoding != FP32]
     rounded += [name for name, tensor in placed.constants.items() if tensor.encoding != FP32]
     if len(placed.unmatched) > (1 - _MIN_MATCHED_SHARE) * placed.listed:
@@ -80,6 +81,25 @@ def _require_same_model(placed: Placed, path: Path, model: Model, network: Netwo
         else "Use the very ONNX file that the encodings were made from: each export renames tensors."
     )
     raise InputError(f"The {placed.title} {path} is not for {model.path.name}: {reason}. {advice}")
+
+
+def _require_same_layers(placed: Placed, path: Path, target: Target) -> None:
+    """Rounding a sum once, after its bias and activation, is what hardware does. Passing over more would flatter."""
+    for layer in placed.split:
+        is_pattern = placed.is_complete and layer.op != layer.nodes[0].op
+        if is_pattern or placed.activations.get(layer.tensor, FP32) == FP32:
+            raise InputError(
+                f"{path} rounds values inside the layer {layer.name!r} ({', '.join(layer.node_ops)}), which target "
+                f"{target.name} computes in one step, so the figures would be too good. {_remedy(placed)}"
+            )
+
+
+def _remedy(placed: Placed) -> str:
+    if placed.is_complete:
+        return (
+            "To run the file as it is, make it the `model`, with `encodings: model` and the fp32 model as `baseline`."
+        )
+    return "To round them all, use a target profile with `fusions: []`."
 
 
 def _require_widths(placed: Placed, path: Path, target: Target) -> None:
@@ -141,7 +161,19 @@ def _names(names: list[str]) -> str:
 def _notes(
     placed: Placed, path: Path, filled: list[Layer], layers: tuple[LayerPlan, ...], network: Network, target: Target
 ) -> list[str]:
-    in_float = [planned.layer for planned in layers if planned.outputs[planned.layer.tensor] == FP32]
+    # Reshaping before rounding, as converters do with an input, loses nothing.
+    computed_with = {
+        name
+        for planned in layers
+        for name in planned.inputs
+        if planned.layer.op not in operators.MOVES_DATA or planned.outputs[planned.layer.tensor] == FP32
+    }
+    in_float = [
+        planned.layer
+        for planned in layers
+        if planned.outputs[planned.layer.tensor] == FP32
+        and (planned.layer.nodes or planned.layer.tensor in computed_with)
+    ]
     macs = sum(map(network.macs, in_float)) / (sum(map(network.macs, network.layers)) or 1)
     float_weights = [
         planned.layer.name
@@ -155,7 +187,6 @@ def _notes(
         if not _allows_per_channel(planned.layer, network, target)
     ]
     granularity = {True: "per channel", False: "per tensor", "depthwise": "per channel if depthwise, else per tensor"}
-    remedy = " To have them all, make the QDQ file the `model` and set `baseline:`." if placed.is_complete else ""
     statements = [
         (placed.unmatched, "tensor(s) of the file match nothing in the model", ""),
         (
@@ -173,7 +204,7 @@ def _notes(
         (
             placed.inner,
             f"tensor(s) of the file lie inside layers that target {target.name} computes in one step",
-            f" They are not rounded here, so a runtime that does round them has more error than shown.{remedy}",
+            f" They are not rounded here; a runtime that rounds them has more error. {_remedy(placed)}",
         ),
         (
             placed.unfolded,

@@ -13,12 +13,11 @@ from quantscope.model.load import Model
 from quantscope.model.network import Network
 from quantscope.quant.imported.placed import Placed
 from quantscope.quant.imported.weights import (
-    SAME_WEIGHTS_DB,
     Originals,
     encode,
     name_in_file,
     range_misfit,
-    sqnr_db,
+    stands_for,
     with_folded_gain,
 )
 
@@ -42,20 +41,22 @@ def place_by_name(file: Quantizers, path: Path, model: Model, network: Network) 
         elif not file.covers_inner_tensors and (quantizer.kind, quantizer.bits) != ("f", 32):
             is_rounded = quantizer.bits <= 16 and network.dtypes.get(name, np.dtype(np.float32)).kind == "f"
             placed.inner += [name] * is_rounded
+    inner = set(placed.inner)
+    placed.split = [layer for layer in network.layers if inner.intersection(network.inner_tensors(layer))]
     return placed
 
 
 def _place_outputs(layer: Layer, file: Quantizers, path: Path, network: Network, placed: Placed) -> set[str]:
     used = set()
     for tensor in layer.outputs:
-        names = (tensor, *network.aliases.get(tensor, ()), *_before_activation(layer))
+        names = (tensor, *network.aliases.get(tensor, ()), *before_activation(layer))
         if name := next((name for name in names if name in file.tensors), None):
             placed.activations[tensor] = _activation(file.tensors[name], f"{path}, {name!r},")
             used.add(name)
     return used
 
 
-def _before_activation(layer: Layer) -> list[str]:
+def before_activation(layer: Layer) -> list[str]:
     """Inner tensors that only a Relu or Clip follows, the last first. Values on their grid stay on it."""
     names = []
     for node in reversed(layer.nodes[1:]):
@@ -81,7 +82,7 @@ def _place_constants(
 ) -> set[str]:
     values, used = network.graph.constants, set()
     for constant in dict.fromkeys(name for node in layer.nodes for name in node.inputs if name in values):
-        name = name_in_file(constant)
+        name = constant if constant in file.tensors else name_in_file(constant)
         quantizer, origin = file.tensors.get(name), f"{path}, {name!r},"
         is_weight = constant == layer.weight and layer.op in operators.WEIGHTED
         if is_weight and quantizer is None:
@@ -117,6 +118,6 @@ def _place_weight(
     if quantizer.kind == "f":
         return
     placed.checked += 1
-    is_clipped = quantizer.bits >= 4 and sqnr_db(values, tensor.as_operand()) < SAME_WEIGHTS_DB
+    is_clipped = quantizer.bits >= 4 and not stands_for(tensor, values)
     if is_clipped or range_misfit(values, quantizer, tensor) > _MAX_MISFIT_BITS:
         placed.misfits.append(layer.name)

@@ -15,8 +15,9 @@ from quantscope.model.layers import Layer
 from quantscope.model.load import Model, load_model
 from quantscope.model.network import Network, build_network
 from quantscope.model.passes.qdq import QUANTIZE, Recorded
+from quantscope.quant.imported.by_name import before_activation
 from quantscope.quant.imported.placed import Placed
-from quantscope.quant.imported.weights import SAME_WEIGHTS_DB, Originals, sqnr_db, with_folded_gain
+from quantscope.quant.imported.weights import SAME_WEIGHTS_DB, Originals, sqnr_db, stands_for, with_folded_gain
 
 _REARRANGES = operators.RESHAPES | {"Transpose", "Identity"}
 # Layers that one of the two graphs may have without the other.
@@ -48,6 +49,11 @@ def _kind(op: str) -> str:
     return "MatMul" if op == "Gemm" else op
 
 
+def _ops(layer: Layer) -> list[str]:
+    """The user's operators, and those that a rewrite added, such as the Reshape after an old opset's Softmax."""
+    return [*layer.node_ops, *(node.op for node in layer.nodes if not node.sources)]
+
+
 class _Pairing:
     """Walks the file's layers in order. `twins` maps its tensors to the model's."""
 
@@ -74,6 +80,11 @@ class _Pairing:
         only_quantizes = set(layer.node_ops) == {QUANTIZE}
         twin = None if only_quantizes or not layer.nodes else self._pair(layer)
         if twin:
+            # An earlier part of the twin was rounded, on a grid that does not suit what this part makes of it.
+            if twin in self.taken and layer.op not in ("Relu", "Clip") and twin.tensor in self.placed.activations:
+                del self.placed.activations[twin.tensor]
+                self._drop(self._name(layer.inputs[0]), twin)
+            self.taken.add(twin)
             self._place_constants(layer, twin)
         elif layer.op in _OPTIONAL | {QUANTIZE} and len(layer.inputs) == 1 and layer.inputs[0] in self.twins:
             self.twins[layer.tensor] = self.twins[layer.inputs[0]]
@@ -90,8 +101,7 @@ class _Pairing:
         named = {tensor: self._same_name(tensor, layer, roots) for tensor in layer.outputs}
         if all(named.values()):
             self.twins |= {tensor: str(name) for tensor, name in named.items()}
-            self.taken.add(twin := self.owners[self.twins[layer.tensor]])
-            return twin
+            return self.owners[self.twins[layer.tensor]]
         if not all(sources):
             return None
         candidates = [
@@ -99,14 +109,9 @@ class _Pairing:
             for other in self.readers.get(roots, [])
             if other not in self.taken and _kind(other.op) == _kind(layer.op) and self._same_sizes(layer, other)
         ]
-        if candidates:
-            twin = max(candidates, key=lambda other: self._weight_likeness(layer, other))
-        elif not (continued := self._continued(layer, sources)):
-            return None
-        else:
-            twin = continued
-        self.twins |= dict(zip(layer.outputs, twin.outputs, strict=True))
-        self.taken.add(twin)
+        twin = max(candidates, key=lambda other: self._weight_likeness(layer, other), default=None)
+        if twin := twin or self._continued(layer, sources):
+            self.twins |= dict(zip(layer.outputs, twin.outputs, strict=True))
         return twin
 
     def _same_name(self, tensor: str, layer: Layer, roots: frozenset[str]) -> str | None:
@@ -116,7 +121,7 @@ class _Pairing:
             if other is None or self.ours.shapes[name] != self.theirs.shapes[tensor]:
                 continue
             reads = {*map(self._root, other.inputs), *self.ours.inner_tensors(other), *other.outputs}
-            if roots <= reads and _kind(layer.op) in map(_kind, (other.op, *other.node_ops)):
+            if roots <= reads and _kind(layer.op) in map(_kind, (other.op, *_ops(other))):
                 return name
         return None
 
@@ -127,26 +132,29 @@ class _Pairing:
     def _continued(self, layer: Layer, sources: list[str | None]) -> Layer | None:
         """The model's layer of which this is a later part, such as a Relu that the file quantizes on both sides."""
         other = self.owners.get(sources[0] or "") if len(sources) == 1 else None
-        return other if other and layer.op in other.node_ops[1:] and self._same_sizes(layer, other) else None
+        return other if other and layer.op in _ops(other)[1:] and self._same_sizes(layer, other) else None
 
     def _place_activation(self, tensor: str) -> None:
         placed, encoding, twin = self.placed, self.recorded.activations[tensor], self.twins.get(tensor)
         placed.listed += 1
-        name = next(iter(self.recorded.aliases.get(tensor, ())), tensor)
-        if twin is None:
-            placed.unmatched.append(name)
-        elif twin not in self.ours.layer_of:
-            placed.inner.append(twin)
-            owner = self.owners[twin]
-            if all(node.kind in ("Relu", "Clip") for node in owner.nodes[1:]):
-                placed.activations[owner.tensor] = encoding
+        owner = self.owners.get(twin or "")
+        if twin is None or owner is None:
+            placed.unmatched.append(self._name(tensor))
+        elif twin in owner.outputs or twin in before_activation(owner):
+            output = twin if twin in owner.outputs else owner.tensor
+            if placed.activations.get(output, encoding) != encoding:
+                self._drop(self._name(tensor), owner)
+            placed.activations[output] = encoding
         else:
-            if placed.activations.get(twin, encoding) != encoding and not self._has_inner(twin):
-                placed.inner.append(name)
-            placed.activations[twin] = encoding
+            self._drop(twin, owner)
 
-    def _has_inner(self, tensor: str) -> bool:
-        return any(name in self.placed.inner for name in self.ours.inner_tensors(self.owners[tensor]))
+    def _name(self, tensor: str) -> str:
+        """The file's name for a tensor, before its QuantizeLinear."""
+        return next(iter(self.recorded.aliases.get(tensor, ())), tensor)
+
+    def _drop(self, name: str, owner: Layer) -> None:
+        self.placed.inner.append(name)
+        self.placed.split.append(owner)
 
     def _weight(self, layer: Layer, other: Layer) -> Tensor | None:
         """The file's weights, laid out as the model's."""
@@ -180,7 +188,7 @@ class _Pairing:
                 scores = {one: sqnr_db(values[one], tensor.as_operand()) for one in alike}
                 best = max(scores, key=lambda one: scores[one], default=None)
                 if best is None or scores[best] < SAME_WEIGHTS_DB:
-                    self.placed.inner.append(name)
+                    self._drop(name, other)
                 elif best == other.bias:
                     self.placed.biases[best] = tensor.as_operand()
                 else:
@@ -196,15 +204,14 @@ class _Pairing:
                 f"{list(self.theirs.shapes[str(layer.weight)])} in the QDQ file. Give a QDQ form of this model."
             )
         folded, original = self.ours.graph.constants[other.weight], self.originals.before_folding(other.weight)
-        likeness = sqnr_db(folded, tensor.as_operand())
-        if original is not None and (early := sqnr_db(original, tensor.as_operand())) > likeness:
-            likeness, tensor = early, with_folded_gain(tensor, original, folded, other)
+        if original is not None and sqnr_db(original, tensor.as_operand()) > sqnr_db(folded, tensor.as_operand()):
+            tensor = with_folded_gain(tensor, original, folded, other)
             placed.unfolded.append(other.name)
         elif layer.bias and other.bias:
             bias, shape = self.theirs.graph.constants[layer.bias], self.ours.shapes[other.bias]
             if bias.size == math.prod(shape):
                 placed.biases[other.bias] = bias.reshape(shape)
-        if likeness < SAME_WEIGHTS_DB:
+        if not stands_for(tensor, folded):
             placed.misfits.append(other.name)
         if layer.weight in self.recorded.constants or not np.array_equal(tensor.codes, folded):
             placed.constants[other.weight] = tensor

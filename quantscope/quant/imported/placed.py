@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from quantscope.core.arrays import Array
 from quantscope.core.encoding import Encoding
 from quantscope.core.trace import Tensor
+from quantscope.model.layers import Layer
 
 
 @dataclass
@@ -12,8 +13,8 @@ class Placed:
     """`activations` are for layers' outputs, and `biases` are real values.
 
     `listed` counts the file's tensors, of which `unmatched` have no place in the model and `inner` lie inside a
-    layer. `misfits` are weights that the file's encoding does not suit, out of `checked`. With `is_complete`, a
-    constant that has no encoding is meant to stay in float.
+    layer. `split` are the layers that hold those. `misfits` are weights that the file's encoding does not suit, out
+    of `checked`. With `is_complete`, the file is the whole computation: a constant with no encoding stays in float.
     """
 
     title: str
@@ -24,6 +25,7 @@ class Placed:
     listed: int = 0
     unmatched: list[str] = field(default_factory=list)
     inner: list[str] = field(default_factory=list)
+    split: list[Layer] = field(default_factory=list)
     checked: int = 0
     misfits: list[str] = field(default_factory=list)
     unfolded: list[str] = field(default_factory=list)

@@ -51,6 +51,14 @@ def sqnr_db(reference: Array, values: Array) -> float:
     return 10 * (math.log10(signal + 1e-300) - math.log10(noise + 1e-300)) if noise else math.inf
 
 
+def stands_for(tensor: Tensor, values: Array) -> bool:
+    """One outlier can leave the other weights few codes, but each is still within a step of its value."""
+    assert tensor.encoding
+    real = tensor.as_operand()
+    step = tensor.encoding.broadcast(values.ndim)[0] if tensor.encoding.is_integer else 0
+    return sqnr_db(values, real) >= SAME_WEIGHTS_DB or bool((np.abs(real - values) <= step).all())
+
+
 def encode(values: Array, quantizer: Quantizer, axis: int | None, origin: str) -> Tensor:
     """`axis` is that of the output channels, for a file that does not give one."""
     if quantizer.kind == "f":
