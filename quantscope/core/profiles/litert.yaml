@@ -1,6 +1,15 @@
 version: 1
 name: litert
 description: LiteRT (TensorFlow Lite) on its reference kernels, in int8 and 16x8.
+verified_against:
+  - >-
+    The reference kernels of ai-edge-litert 2.4.1, code for code, in int8 and 16x8: CONV_2D, DEPTHWISE_CONV_2D,
+    TRANSPOSE_CONV, FULLY_CONNECTED, BATCH_MATMUL, ADD, SUB, MUL, AVERAGE_POOL_2D, MEAN, RELU and QUANTIZE.
+  - Every tensor but the softmax of MLPerf Tiny's int8 ResNet-8, as LiteRT's reference kernels compute it on 8 images.
+approximates:
+  - Softmax, sigmoid, tanh and every other operator are computed in float and then rounded. LiteRT uses fixed point or tables.
+  - LiteRT's optimized kernels and its delegates, XNNPACK among them, were not compared, and may round differently.
+  - Scales are quantscope's own unless the scheme gives `encodings`. LiteRT's converter fixes those of softmax, sigmoid and tanh, and gives a Concat's inputs one scale.
 bit_exact: true
 precisions: [int8, w8a16, fp32]
 tune_precisions: [int8, w8a16]

@@ -10,11 +10,12 @@ import numpy as np
 
 from quantscope.core.arithmetic import Arithmetic
 from quantscope.core.arrays import Array
+from quantscope.core.cache import Cache
 from quantscope.core.errors import EngineError
 from quantscope.core.sample import InputSpec
-from quantscope.engines.tvm.cache import Cache
 from quantscope.engines.tvm.executable import Executable
 from quantscope.engines.tvm.frontend.module import Imported, NotImportable, import_program
+from quantscope.engines.tvm.frontend.nodes import failure
 from quantscope.engines.tvm.machine import Machine
 from quantscope.engines.tvm.pipeline import build_passes
 from quantscope.engines.tvm.program import Program
@@ -62,7 +63,7 @@ def _fault(graph: Graph, machine: Machine, cache: Cache) -> str | None:
     except NotImportable as error:
         return str(error.__cause__ or error)
     except Exception as error:  # noqa: BLE001  (TVM's lowering refuses with errors of every kind)
-        return " ".join(str(error).split())[:300]
+        return failure(error)
     if all(_agree(expected[name], actual[name]) for name in expected):
         return None
     return "with these attributes, its result differs from onnxruntime's"

@@ -11,8 +11,13 @@ import tempfile
 import threading
 from typing import Any
 
+from quantscope.core import codec
 from quantscope.core.errors import EngineError, InputError
-from quantscope.engines.tvm import wire
+
+
+def send(channel: socket.socket, message: object) -> None:
+    for piece in codec.encode(message):
+        channel.sendall(piece)
 
 
 class Child:
@@ -43,8 +48,8 @@ class Child:
         try:
             channel = self._channel()
             try:
-                wire.send(channel, (function, arguments))
-                exit_code, answer = wire.receive(channel)
+                send(channel, (function, arguments))
+                exit_code, answer = codec.decode(channel.recv_into)
             except BaseException:
                 channel.close()
                 raise

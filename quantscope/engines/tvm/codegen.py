@@ -12,7 +12,7 @@ import tvm_ffi
 import tvm_ffi_orcjit
 from tvm import relax, tirx
 
-from quantscope.engines.tvm.cache import Cache
+from quantscope.core.cache import Cache
 from quantscope.engines.tvm.kernels.writer import PrimFunc
 from quantscope.engines.tvm.machine import Machine
 from quantscope.engines.tvm.passes.body import Module

@@ -42,7 +42,8 @@ class Machine:
 
     @functools.cached_property
     def target(self) -> Any:
-        options: dict[str, Any] = {"kind": "llvm", "mcpu": self.cpu, "opt-level": 2}
+        # From level 2, LLVM 22 vectorizes loops by itself, and with AVX-512 it miscompiles a Tile.
+        options: dict[str, Any] = {"kind": "llvm", "mcpu": self.cpu, "opt-level": 1}
         if self.missing:
             options["mattr"] = sorted([*(f"+{name}" for name in self.features), *(f"-{name}" for name in self.missing)])
         return tvm.target.Target(options)

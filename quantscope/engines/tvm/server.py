@@ -8,8 +8,9 @@ import threading
 import traceback
 from pathlib import Path
 
+from quantscope.core import codec
 from quantscope.core.errors import EngineError, QuantscopeError
-from quantscope.engines.tvm import wire
+from quantscope.engines.tvm.child import send
 
 _PACKAGE = str(Path(__file__).parent)
 
@@ -26,7 +27,7 @@ def _serve(channel: socket.socket) -> None:
     with channel:
         try:
             while True:
-                wire.send(channel, _answer(*wire.receive(channel)))
+                send(channel, _answer(*codec.decode(channel.recv_into)))
         except (EOFError, ConnectionError):
             return
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from quantscope.core.arithmetic import Arithmetic
 from quantscope.core.arrays import Array
+from quantscope.core.encoding import Encoding
 from quantscope.core.sample import InputSpec
 from quantscope.core.trace import Frame, Tensor
 from quantscope.model.runner import Runner
@@ -31,17 +32,26 @@ def run_layer(plan: Plan, layer: str, inputs: Mapping[str, Tensor], arithmetic: 
         if held is None or not held.is_integer:
             evaluator.codes[name] = wanted.quantize(inputs[name].as_operand())
         elif held != wanted:
-            evaluator.codes[name] = evaluator.result(requantized(terms.Codes(name, held), wanted, arithmetic))
+            evaluator.codes[name] = requantize(inputs[name], wanted, arithmetic)
     shapes = {name: codes.shape for name, codes in evaluator.codes.items()}
     results = describe(planned, plan.network.graph.constants, shapes, arithmetic)
     tensors = {name: Tensor(evaluator.result(result), planned.outputs[name]) for name, result in results.items()}
     return Frame(tensors, overflows={layer: sum(evaluator.overflows)} if any(evaluator.overflows) else {})
 
 
+def requantize(tensor: Tensor, wanted: Encoding, arithmetic: Arithmetic) -> Array:
+    """Integer codes as those of the private copy that a narrower layer reads."""
+    assert tensor.encoding
+    copy = requantized(terms.Codes("source", tensor.encoding), wanted, arithmetic)
+    return _Evaluator(None, None, {"source": tensor.codes}).result(copy)
+
+
 @dataclass(frozen=True)
 class _Evaluator:
-    plan: Plan
-    planned: LayerPlan
+    """Only a `Moved` term needs the plan and the layer."""
+
+    plan: Plan | None
+    planned: LayerPlan | None
     codes: dict[str, Array]
     overflows: list[int] = field(default_factory=list)
 
@@ -86,6 +96,7 @@ class _Evaluator:
 
     def _moved(self, term: terms.Moved) -> Array:
         """Runs the node itself, in float32, which holds every code exactly."""
+        assert self.plan and self.planned
         node, graph = term.node, self.plan.network.graph
         table = self.planned.constants.get(node.inputs[0])
         codes = table.codes if table else self.codes[node.inputs[0]]

@@ -85,6 +85,10 @@ def is_doubtful(node: Node) -> bool:
     return node.kind not in _TESTED or len(node.writes) > 1
 
 
+def failure(error: Exception) -> str:
+    return f"it fails on this form of the operator ({type(error).__name__}: {' '.join(str(error).split())[:200]})"
+
+
 def convert(site: Site) -> list[Expr]:
     """One tensor of a fixed shape for each of the node's outputs."""
     try:
@@ -99,7 +103,7 @@ def convert(site: Site) -> list[Expr]:
     except Unsupported:
         raise
     except Exception as error:  # the importer refuses with assertions and errors of every kind
-        raise Unsupported(" ".join(str(error).split())[:300] or type(error).__name__) from error
+        raise Unsupported(failure(error)) from error
     if any(site.node.outputs[len(parts) :]):
         raise Unsupported("it computes only some of that operator's outputs")
     if any(static_shape(part) is None for part in parts):

@@ -1,0 +1,43 @@
+"""Measures quantscope's speed, one named section at a time. Run it on an idle machine.
+
+    python scripts/benchmark.py engine --testdata DIR --models DIR
+
+A section is a module in scripts/benchmarks/ with `run(options) -> Iterable[Figure]`. The exit code is 1 if a figure
+misses its limit.
+"""
+
+import argparse
+import importlib
+import os
+import sys
+from pathlib import Path
+
+SECTIONS = {
+    "engine": "the TVM engine's time for a sample and for a compile, against onnxruntime in fp32",
+}
+
+
+def main() -> int:
+    listing = "\n".join(f"  {name}: {text}" for name, text in SECTIONS.items())
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog=f"sections:\n{listing}", formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help="default: all")
+    testdata = os.environ.get("QUANTSCOPE_TESTDATA")
+    parser.add_argument("--testdata", type=Path, default=testdata, help="default: $QUANTSCOPE_TESTDATA")
+    parser.add_argument("--models", type=Path, default="models", help="where scripts/fetch_models.py wrote its files")
+    options = parser.parse_args()
+    if unknown := [name for name in options.sections if name not in SECTIONS]:
+        parser.error(f"there is no section {unknown[0]!r}. Choose from {', '.join(SECTIONS)}")
+
+    missed = False
+    for name in options.sections or SECTIONS:
+        print(f"{name}: {SECTIONS[name]}")
+        for figure in importlib.import_module(f"benchmarks.{name}").run(options):
+            print(f"  {figure}", flush=True)
+            missed |= figure.misses
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

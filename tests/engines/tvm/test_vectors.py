@@ -1,0 +1,57 @@
+"""Codes from LiteRT's reference kernels and the TOSA reference model; scripts/make_vectors.py regenerates them."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from engines.tvm.plans import read_vectors, run
+
+from quantscope.core.config.scheme import Scheme
+from quantscope.core.target import load_target
+from quantscope.model.load import load_model
+from quantscope.model.network import build_network
+from quantscope.quant.integer.reference import run_layer
+from quantscope.quant.planner import make_plan
+from quantscope.quant.settings import resolve_settings
+
+CASES = {
+    f"{target}-{name}": (make, codes)
+    for target in ("litert", "tosa")
+    for name, make, codes in read_vectors(Path(__file__).parent / f"vectors/{target}.npz")
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_both_implementations_give_the_runtimes_codes(name):
+    make, codes = CASES[name]
+    layer = make()
+    np.testing.assert_array_equal(layer.in_numpy().tensors["y"].codes, codes, strict=True)
+    np.testing.assert_array_equal(layer.in_tvm().tensors["y"].codes, codes, strict=True)
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if "conv" in name and name.endswith("ties")])
+def test_the_vectors_tell_rounding_rules_apart(name):
+    make, codes = CASES[name]
+    layer = make()
+    half_even = run_layer(layer.plan, "layer", layer.inputs, load_target("generic").arithmetic)
+    assert np.mean(half_even.tensors["y"].codes != codes) > 0.02
+
+
+def test_resnet8_as_litert_computes_it(testdata):
+    folder, target = testdata / "traces/litert_resnet8", load_target("litert")
+    images = next(iter(np.load(folder / "inputs.npz").values())).astype(np.float32)
+    model = load_model(folder / "model_qdq.onnx")
+    network = build_network(model, target, {"input": images[:1]})
+    plan = make_plan(
+        network, target, resolve_settings(Scheme(encodings="model"), network, target, ""), {}, model.recorded
+    )
+    manifest = json.loads((folder / "trace/manifest.json").read_text())
+    for place, sample in enumerate(manifest["samples"]):
+        tensors = run(plan, {"input": images[place : place + 1]}).tensors
+        for entry in manifest["tensors"][:-1]:  # the last is the softmax, which is simulated
+            theirs = np.fromfile(folder / "trace" / entry["file"].format(sample=sample), np.int8).reshape(
+                entry["shape"]
+            )
+            theirs = theirs.transpose(0, 3, 1, 2) if theirs.ndim == 4 else theirs
+            np.testing.assert_array_equal(tensors[entry["name"]].codes, theirs, entry["name"])
