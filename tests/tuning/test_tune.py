@@ -113,6 +113,17 @@ def test_a_channel_goal_separates_a_concats_scales(tmp_path):
     assert run.outputs[0].worst_channel_sqnr_db > 20 > result.curve[0].figures.worst_channel_sqnr_db
 
 
+def test_a_channel_goal_sees_channels_that_a_concat_joins_across(tmp_path):
+    text = """g (float[N, 6, 4] x) => (float[N, 12, 8] y) {
+        [boxes] b = MatMul(x, w1) [logits] l = MatMul(x, w2) [scores] s = Sigmoid(l)
+        [head] h = Concat<axis = 2>(b, s) [other] o = Neg(h) [join] y = Concat<axis = 1>(h, o)
+    }"""
+    model = save_model(tmp_path, text, w1=normal(4, 4, scale=200), w2=normal(4, 4, seed=1))
+    result, run = tuned(tuning_config(model, uniform(6, 4), {"min_channel_sqnr_db": 20}), tmp_path)
+    assert result.curve[0].figures.worst_channel_sqnr_db < 3
+    assert run.outputs[0].worst_channel_sqnr_db > 20
+
+
 def test_a_scheme_that_meets_the_goal_is_left_alone(tmp_path):
     scheme = {"per_channel": False, "layers": [{"match": "conv*", "calibration": {"percentile": 99.99}}]}
     config = tuning_config(small_cnn(tmp_path), uniform(3, 8, 8), {"min_sqnr_db": 15}, scheme)

@@ -39,11 +39,14 @@ def substitution_warnings(network: Network) -> list[str]:
 
 @dataclass(frozen=True, eq=False)
 class Meter:
-    """A vector has one entry for each of `tensors`, and then one for each of their `channels`, if any are asked for."""
+    """A vector has one entry for each of `tensors`, and then one for each of the `channels`.
+
+    `channels` gives their number for a tensor and an axis. A scalar's axis is None.
+    """
 
     network: Network
     tensors: tuple[str, ...]
-    channels: Mapping[str, int]
+    channels: Mapping[tuple[str, int | None], int]
 
     @cached_property
     def size(self) -> int:
@@ -73,8 +76,7 @@ class Meter:
             excluded = left_out(reference[name], self.network.mask_levels.get(name))
             kept = terms[name] if excluded is None else np.where(excluded, 0.0, terms[name])
             totals.append(kept.sum())
-            if name in self.channels:
-                axis = self.network.channel_axes.get(name)
+            for axis in (axis for tensor, axis in self.channels if tensor == name):
                 sums = np.ravel(kept.sum(axis=tuple(other for other in range(kept.ndim) if other != axis)))
-                by_channel.append(np.pad(sums, (0, self.channels[name] - len(sums))))
+                by_channel.append(np.pad(sums, (0, self.channels[name, axis] - len(sums))))
         return np.concatenate([totals, *by_channel])

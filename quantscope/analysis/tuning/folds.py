@@ -75,8 +75,9 @@ def meter_and_goal(
     tensors = judged_tensors(network)
     channels = {}
     for name in tensors:
-        axis = network.channel_axes.get(name)
-        channels[name] = 1 if axis is None else max(reference[name].shape[axis] for reference in references)
+        first = network.channel_axes.get(name)
+        for axis in (first, network.second_axes.get(name, first)):
+            channels[name, axis] = 1 if axis is None else max(one[name].shape[axis] for one in references)
     meter = Meter(network, tensors, channels)
     nonzero = sum((meter.nonzero(reference) for reference in references), np.zeros(meter.size))
     is_whole = np.arange(meter.size) < len(tensors)
