@@ -1,6 +1,7 @@
 """How real values map to what the hardware holds."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Self
 
 import numpy as np
@@ -53,9 +54,7 @@ class Encoding:
     @property
     def code_range(self) -> tuple[float, float]:
         """The lowest and highest finite code."""
-        if self.is_integer:
-            return np.iinfo(self.dtype).min, np.iinfo(self.dtype).max
-        return float(np.finfo(self.dtype).min), float(np.finfo(self.dtype).max)
+        return _code_range(self.dtype)
 
     @property
     def real_range(self) -> tuple[Array, Array]:
@@ -94,11 +93,24 @@ class Encoding:
     def dequantize(self, codes: Array) -> Array:
         """Real values, in float64."""
         values = np.array(codes, np.float64)
-        if self.is_integer or self != Encoding.of(self.dtype):
+        if self.is_integer or self != plain_encoding(self.dtype):
             scale, zero_point = self.broadcast(values.ndim)
             values -= zero_point
             values *= scale
         return values
+
+
+@cache
+def plain_encoding(dtype: np.dtype[Any]) -> Encoding:
+    """Codes that stand for themselves."""
+    return Encoding.of(dtype)
+
+
+@cache
+def _code_range(dtype: np.dtype[Any]) -> tuple[float, float]:
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return float(np.finfo(dtype).min), float(np.finfo(dtype).max)
 
 
 FP16 = Encoding.of(np.float16)

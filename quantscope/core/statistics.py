@@ -6,7 +6,6 @@ With r the baseline and x the dequantized run, pooled over samples in float64:
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from typing import Literal, TypeAlias
 
@@ -14,13 +13,12 @@ import numpy as np
 
 from quantscope.core.arrays import Array
 from quantscope.core.distribution import padded
-from quantscope.core.encoding import Encoding
+from quantscope.core.encoding import Encoding, plain_encoding
+from quantscope.core.sums import BLOCK, blocks, channel_layout, channel_squares, dot, scratch
 from quantscope.core.trace import Tensor
 
 EXACT_DB = 300.0
 MIN_CHANNEL_VALUES = 100
-# Temporaries of this many float64 values stay in a core's cache.
-_BLOCK = 2**15
 
 Status: TypeAlias = Literal["ok", "exact", "nonfinite", "zero_reference", "shape_mismatch", "data_dependent"]
 
@@ -65,12 +63,14 @@ class Powers:
         if excluded is not None:
             reference, values = reference[~excluded], values[~excluded]
         reference, values = reference.ravel(), values.ravel()
+        room = scratch(1, reference.size)[0]
         with np.errstate(invalid="ignore", over="ignore"):
-            for start in range(0, reference.size, _BLOCK):
-                block = reference[start : start + _BLOCK].astype(np.float64)
-                self.signal += float(np.einsum("i,i", block, block))
-                block -= values[start : start + _BLOCK]
-                self.noise += float(np.einsum("i,i", block, block))
+            for start in range(0, reference.size, BLOCK):
+                block = room[: reference.size - start]
+                block[:] = reference[start : start + BLOCK]
+                self.signal += dot(block, block)
+                block -= values[start : start + BLOCK]
+                self.noise += dot(block, block)
 
     def merge(self, other: "Powers") -> None:
         self.signal += other.signal
@@ -134,21 +134,19 @@ class ErrorStatistics:
     def _update_real(
         self, reference: Array, tensor: Tensor, tolerance: Tolerance, axis: int | None, mask_level: float | None
     ) -> None:
-        encoding = tensor.encoding or Encoding.of(tensor.codes.dtype)
-        shape = reference.shape
-        if axis is None or axis >= len(shape):
-            layout = (1, 1, reference.size)
-        else:
-            layout = (math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))
-        arrays = [reference.reshape(layout), tensor.codes.reshape(layout)]
-        for part in encoding.broadcast(len(shape)):
-            arrays.append(np.broadcast_to(part, shape).reshape(layout) if part.ndim else part.astype(np.float64))
-        sums = np.zeros((3, layout[1]))
+        encoding = tensor.encoding or plain_encoding(tensor.codes.dtype)
+        shape, layout = reference.shape, channel_layout(reference.shape, axis)
+        reference, codes = reference.reshape(layout), tensor.codes.reshape(layout)
+        scale, zero_point = (
+            np.broadcast_to(part, shape).reshape(layout) if part.ndim else part.astype(np.float64)
+            for part in encoding.broadcast(len(shape))
+        )
+        sums, room = np.zeros((3, layout[1])), scratch(3, reference.size)
         with np.errstate(invalid="ignore", over="ignore"):
-            for block in _blocks(layout):
-                parts = (part[block] if part.ndim else part for part in arrays)
+            for block in blocks(layout):
+                grid = (scale[block], zero_point[block]) if scale.ndim else (scale, zero_point)
                 sums[:, block[1]] += self._update_block(
-                    *parts, encoding=encoding, tolerance=tolerance, mask_level=mask_level
+                    reference[block], codes[block], *grid, encoding, tolerance, mask_level, room
                 )
         self._add_channels(*sums)
 
@@ -158,40 +156,47 @@ class ErrorStatistics:
         codes: Array,
         scale: Array,
         zero_point: Array,
-        *,
         encoding: Encoding,
         tolerance: Tolerance,
         mask_level: float | None,
+        room: Array,
     ) -> tuple[Array, Array, Array]:
         """Returns each channel's signal power, noise power and count of non-zero baseline values."""
-        r = reference.astype(np.float64)
-        x = codes.astype(np.float64)
-        x -= zero_point
-        x *= scale
-        excluded = left_out(reference, mask_level)
-        masked = 0 if excluded is None else int(np.count_nonzero(excluded))
-        if masked:
+        r, x, band = (row[: reference.size].reshape(reference.shape) for row in room)
+        r[...], x[...] = reference, codes
+        if zero_point.ndim or zero_point:
+            x -= zero_point
+        if scale.ndim or scale != 1:
+            x *= scale
+        signal, masked = channel_squares(r), 0
+        # A finite sum has no term that is not finite, which saves looking at each.
+        may_exclude = mask_level is not None or not math.isfinite(signal.sum())
+        if may_exclude and (excluded := left_out(reference, mask_level)) is not None:
             # Zero against zero adds to no sum, and is taken off the counts below.
             r[excluded] = x[excluded] = 0
+            signal, masked = channel_squares(r), int(np.count_nonzero(excluded))
         self.masked += masked
-        if not encoding.is_integer:
+        run_power = dot(x, x)
+        if not (encoding.is_integer or math.isfinite(run_power)):
             self.nonfinite += x.size - int(np.count_nonzero(np.isfinite(x)))
-        self.product += float(np.einsum("pcq,pcq", r, x))
-        self.run_power += float(np.einsum("pcq,pcq", x, x))
+        self.run_power += run_power
+        self.product += dot(r, x)
 
-        band = np.abs(r)
+        np.abs(r, out=band)
         band *= tolerance.rtol
-        band += tolerance.atol
+        if tolerance.atol:
+            band += tolerance.atol
         error = np.abs(np.subtract(x, r, out=x), out=x)
         self.within += int(np.count_nonzero(error <= band)) - masked
         self.max_error = max(self.max_error, float(error.max()))
-        noise = np.einsum("pcq,pcq->c", error, error)
+        noise = channel_squares(error)
 
-        rounded, clipped = _nearest_encodable(r, scale, zero_point, encoding)
+        rounded = x
+        self.clipped += _round_to_encodable(r, scale, zero_point, encoding, out=rounded)
         rounded -= r
         self.within_if_rounded += int(np.count_nonzero(np.abs(rounded, out=rounded) <= band)) - masked
-        self.clipped += clipped
-        return np.einsum("pcq,pcq->c", r, r), noise, (r != 0).sum(axis=(0, 2), dtype=np.int32)
+        is_nonzero = (r if masked else reference) != 0
+        return signal, noise, is_nonzero.view(np.uint8).sum(axis=(0, 2), dtype=np.uint16)
 
     def _add_channels(self, signal: Array, noise: Array, values: Array) -> None:
         self.channel_signal = np.add(*padded(self.channel_signal, signal, 0))
@@ -270,27 +275,17 @@ class ErrorStatistics:
 _SUMS = [item.name for item in fields(ErrorStatistics) if item.type in (int, float) and item.name != "max_error"]
 
 
-def _blocks(layout: tuple[int, int, int]) -> Iterator[tuple[slice, slice, slice]]:
-    """Slices that cover a (before, channels, after) array in pieces of about `_BLOCK` elements."""
-    before, channels, after = layout
-    after_step = min(after, _BLOCK)
-    channel_step = min(channels, _BLOCK // after_step)
-    before_step = _BLOCK // (after_step * channel_step)
-    for i in range(0, before, before_step):
-        for j in range(0, channels, channel_step):
-            for k in range(0, after, after_step):
-                yield slice(i, i + before_step), slice(j, j + channel_step), slice(k, k + after_step)
-
-
-def _nearest_encodable(r: Array, scale: Array, zero_point: Array, encoding: Encoding) -> tuple[Array, int]:
-    """The baseline rounded to an encoding, and how many of its values lie beyond the encoding's range."""
-    steps = r / scale
-    if not encoding.is_integer:
-        rounded = steps.astype(encoding.dtype).astype(np.float64)
-        return rounded * scale, int(np.count_nonzero(np.isinf(rounded)))
-    low, high = (float(code) - zero_point for code in encoding.code_range)
-    np.rint(steps, out=steps)
-    kept = np.clip(steps, low, high)
-    clipped = int(np.count_nonzero(kept != steps))
-    kept *= scale
-    return kept, clipped
+def _round_to_encodable(r: Array, scale: Array, zero_point: Array, encoding: Encoding, out: Array) -> int:
+    """Round the baseline to an encoding, and count those of its values that lie beyond the encoding's range."""
+    steps = np.divide(r, scale, out=out)
+    if encoding.is_integer:
+        low, high = (float(code) - zero_point for code in encoding.code_range)
+        np.rint(steps, out=steps)
+        clipped = int(np.count_nonzero(steps < low) + np.count_nonzero(steps > high))
+        if clipped:
+            np.clip(steps, low, high, out=steps)
+    else:
+        steps[...] = steps.astype(encoding.dtype)
+        clipped = int(np.count_nonzero(np.isinf(steps)))
+    steps *= scale
+    return clipped

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from quantscope.core.arrays import Array, Shape
-from quantscope.core.encoding import Encoding
+from quantscope.core.encoding import Encoding, plain_encoding
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,7 +21,7 @@ class Tensor:
     @classmethod
     def plain(cls, values: Array) -> Self:
         """Values that stand for themselves."""
-        return cls(values, Encoding.of(values.dtype) if values.dtype.kind == "f" else None)
+        return cls(values, plain_encoding(values.dtype) if values.dtype.kind == "f" else None)
 
     def dequantize(self) -> Array:
         """Real values in float64; plain integers as they are."""
