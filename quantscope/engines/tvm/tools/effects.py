@@ -50,7 +50,7 @@ def blaming_own_passes(summary: BuildSummary) -> Iterator[None]:
         if isinstance(error, QuantscopeError) or not names:
             raise
         raise InputError(
-            f"compile.passes: the module that {', '.join(names)} made cannot be built: {reason(error)}. "
+            f"compile.passes: the module that {', '.join(names)} made cannot be built or run: {reason(error)}. "
             "Use `compile.disable` to find the pass that is at fault."
         ) from error
 
