@@ -17,7 +17,7 @@ from quantscope.pipeline.study import Study, open_study
 from quantscope.quant.plan import Plan
 from quantscope.quant.settings import names_of
 from quantscope.report.folder import staged
-from quantscope.report.save import _cell, write_json, write_text
+from quantscope.report.save import spreadsheet_cell, write_json, write_text
 
 
 def run_compilation(
@@ -101,7 +101,7 @@ def _write_kernels(path: Path, kernels: Sequence[Kernel]) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(["kernel", "purpose", "layers", "nodes"])
-        writer.writerows(map(_cell, kernel.model_dump().values()) for kernel in kernels)
+        writer.writerows(map(spreadsheet_cell, kernel.model_dump().values()) for kernel in kernels)
 
 
 def _refuse_foreign(folder: Path) -> None:

@@ -75,10 +75,12 @@ def _write_layers(path: Path, report: Report) -> None:
         writer = csv.writer(file)
         writer.writerow(["run", *Row.model_fields])
         for name, run in report.runs.items():
-            writer.writerows([_cell(name), *map(_cell, row.model_dump().values())] for row in run.layers)
+            writer.writerows(
+                [spreadsheet_cell(name), *map(spreadsheet_cell, row.model_dump().values())] for row in run.layers
+            )
 
 
-def _cell(value: Any) -> Any:
+def spreadsheet_cell(value: Any) -> Any:
     """A spreadsheet would run text that starts like a formula; an apostrophe before it keeps it text."""
     if isinstance(value, list):
         value = " | ".join(map(str, value))

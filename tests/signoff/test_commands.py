@@ -193,6 +193,22 @@ def test_verify_names_the_one_changed_image_of_a_folder(tmp_path):
     assert [line.strip() for line in done.stdout.splitlines() if ".png" in line] == ["7.png"]
 
 
+def test_a_devices_trace_is_signed_off_and_verified_like_a_scheme(passing, tmp_path):
+    config = passing.parent / "config.yaml"
+    quantscope.evaluate(config, output=tmp_path / "saved", overrides=["save_traces=true", "compare.samples=30"])
+    dump = tmp_path / "saved/traces/int8"
+    samples = [int(name) for name in json.loads((dump / "manifest.json").read_text())["samples"]]
+    data = np.load(passing.parent / "data.npz")
+    np.savez(tmp_path / "inputs.npz", x=data["x"][samples], label=data["label"][samples])
+    board = [f"traces.board={{path: {dump}, inputs: {tmp_path / 'inputs.npz'}}}", "signoff.runs=board"]
+    report = quantscope.evaluate(config, output=tmp_path / "out", overrides=board)
+    rules = [(rule.verdict, rule.samples) for rule in report.runs["board"].rules]
+    assert (report.verdict, rules) == ("inconclusive", [("inconclusive", 30), ("pass", 8)])
+    assert quantscope.render(tmp_path / "out", overrides=["signoff.rules.0.max_drop=0.4"]).verdict == "pass"
+    (dump / "manifest.json").write_text("{}")
+    assert mismatches(tmp_path / "out") == {("traces.board.path", "changed")}
+
+
 def test_diff_gates_on_a_run_that_got_worse_and_not_on_one_that_got_better(passing, tmp_path):
     coarse = ["schemes.int8.layers=[{match: x, range: [-200, 200]}]"]
     worse = quantscope.evaluate(passing.parent / "config.yaml", output=tmp_path / "worse", overrides=coarse)

@@ -26,16 +26,18 @@ function padded(values, least) {
 /** `x` and `y` are each `{range, unit?, whole?, text?}`. `whole` keeps the ticks on whole numbers. */
 function chart({ width, height, x, y, label, series = "" }) {
   const box = { left: 50, right: width - 14, top: 8, bottom: height - (x.unit ? 34 : 20) };
-  const scale = ([low, high], from, to) => (value) => {
-    const share = Math.min(1, Math.max(0, (value - low) / (high - low)));
-    return Number((from + share * (to - from)).toFixed(1));
-  };
+  const scale =
+    ([low, high], from, to) =>
+    (value) => {
+      const share = Math.min(1, Math.max(0, (value - low) / (high - low)));
+      return Number((from + share * (to - from)).toFixed(1));
+    };
   const toX = scale(x.range, box.left, box.right);
   const toY = scale(y.range, box.bottom, box.top);
   const root = svg("svg", { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": label, class: series });
   const add = (...parts) => root.appendChild(svg(...parts));
 
-  for (const value of ticks(...y.range, height / 36, y.whole ? 1 : 0)) {
+  for (const value of ticks(...y.range, height / 30, y.whole ? 1 : 0)) {
     add("line", { class: "grid", x1: box.left, x2: box.right, y1: toY(value), y2: toY(value) });
     add("text", { x: box.left - 6, y: toY(value) + 4, "text-anchor": "end" }, (y.text ?? tickText)(value));
   }
@@ -47,13 +49,18 @@ function chart({ width, height, x, y, label, series = "" }) {
 
   const at = ([a, b]) => `${toX(a)} ${toY(b)}`;
   return {
-    root, box, toX, toY, add,
+    root,
+    box,
+    toX,
+    toY,
+    add,
     /** A null among the points leaves a gap. */
     line(points, kind) {
       const steps = points.map((point, index) => (point ? `${points[index - 1] ? "L" : "M"}${at(point)}h0` : ""));
       return add("path", { class: kind, d: steps.join("") });
     },
-    dots: (points, kind) => add("path", { class: `dots ${kind}`, d: points.map((point) => `M${at(point)}h0`).join("") }),
+    dots: (points, kind) =>
+      add("path", { class: `dots ${kind}`, d: points.map((point) => `M${at(point)}h0`).join("") }),
     upright: (value, kind) => add("line", { class: kind, x1: toX(value), x2: toX(value), y1: box.top, y2: box.bottom }),
     /** The x value under the pointer. */
     valueAt(event) {

@@ -16,7 +16,11 @@ function drawDetail(page) {
   host.replaceChildren(
     html("h3", { class: "name" }, swatch(run), row.name),
     ...findings,
-    html("dl", {}, facts(run, row).flatMap(([term, text]) => [html("dt", {}, term), html("dd", {}, text)])),
+    html(
+      "dl",
+      {},
+      facts(run, row).flatMap(([term, text]) => [html("dt", {}, term), html("dd", {}, text)]),
+    ),
     row.plot ? plots(page, run, row) : html("p", { class: "muted" }, whyNoPlots(row)),
   );
 }
@@ -31,9 +35,15 @@ function facts(run, row) {
     ["Operator", [row.op, row.precision, arithmetic].filter(Boolean).join(", ")],
     ["ONNX nodes", row.nodes.join(", ") || null],
     ["Tensor", row.tensor],
-    ["In the trace", known(row.trace_name, `${row.trace_name}, by ${row.matched_by}${row.doubtful ? ": doubtful" : ""}`)],
+    [
+      "In the trace",
+      known(row.trace_name, `${row.trace_name}, by ${row.matched_by}${row.doubtful ? ": doubtful" : ""}`),
+    ],
     ["Encoding", row.dtype + grid],
-    ["Status", row.status === "ok" ? null : statusText(row) + (row.nonfinite_values ? `, ${row.nonfinite_values} values` : "")],
+    [
+      "Status",
+      row.status === "ok" ? null : statusText(row) + (row.nonfinite_values ? `, ${row.nonfinite_values} values` : ""),
+    ],
     ["SQNR", known(row.sqnr_db, `${withUnit(row.sqnr_db)} on ${row.samples} sample${row.samples === 1 ? "" : "s"}`)],
     ["As an output", output?.samples > row.samples ? `${withUnit(output.sqnr_db)} on ${output.samples} samples` : null],
     ["Local SQNR", known(row.local_sqnr_db, withUnit(row.local_sqnr_db) + explained)],
@@ -59,7 +69,13 @@ function unpack([start, width, peak, total, extremes, covered, channels, group, 
   const shares = Array.from(levels, (level) => Math.expm1((level / 255) * Math.log1p(peak)) / total);
   const values = Array.from(new Uint16Array(fractions.buffer), (fraction) => start + (fraction / 65535) * width * bins);
   return {
-    start, width, total, extremes, covered, channels, group,
+    start,
+    width,
+    total,
+    extremes,
+    covered,
+    channels,
+    group,
     span: [start, start + width * bins],
     shares: [shares.slice(0, bins), shares.slice(bins)],
     points: values.flatMap((value, index) => (index % 2 ? [] : [[value, values[index + 1]]])),
@@ -72,16 +88,24 @@ function plots(page, run, row) {
   const reference = run.reference ?? page.baseline;
   const section = (title, note, plot) =>
     html("div", { class: "chart" }, html("h4", {}, title, " ", html("span", { class: "muted" }, note)), plot?.root);
-  const range = data.covered.length ? ` The encoding covers ${data.covered.map((end) => brief(end, 5)).join(" to ")}` : "";
+  const range = data.covered.length
+    ? ` The encoding covers ${data.covered.map((end) => brief(end, 5)).join(" to ")}`
+    : "";
   const clipped = range && row.clipped_pct != null ? ` and clips ${percent(row.clipped_pct, 2)}%.` : range && ".";
   const band = `${percent(row.within_tolerance_pct)}% lie in the band; at best ${percent(row.within_tolerance_ceiling_pct)}% could.`;
   const grouped = data.group > 1 ? ` A bar is the worst of ${data.group}.` : "";
-  const worst = row.worst_channel == null
-    ? "No channel has enough values to judge."
-    : `The worst of ${data.channels} is channel ${row.worst_channel}, at ${withUnit(row.worst_channel_sqnr_db)}.${grouped}`;
+  const worst =
+    row.worst_channel == null
+      ? "No channel has enough values to judge."
+      : `The worst of ${data.channels} is channel ${row.worst_channel}, at ${withUnit(row.worst_channel_sqnr_db)}.${grouped}`;
   return html(
-    "div", { class: "plots" },
-    section("Values.", `In grey, ${reference}: ${brief(data.extremes[0])} to ${brief(data.extremes[1])}.${range}${clipped}`, histogram(data)),
+    "div",
+    { class: "plots" },
+    section(
+      "Values.",
+      `In grey, ${reference}: ${brief(data.extremes[0])} to ${brief(data.extremes[1])}.${range}${clipped}`,
+      histogram(data),
+    ),
     section(`${run.name} against ${reference}.`, band, scatter(data, page.tolerance)),
     section("SQNR by channel.", worst, row.worst_channel == null ? null : channelBars(data, row.worst_channel)),
   );
@@ -102,7 +126,13 @@ function histogram(data) {
   ];
   for (const edge of edges) {
     const [from, to] = edge === data.covered[0] ? [plot.box.left, plot.toX(edge)] : [plot.toX(edge), plot.box.right];
-    plot.add("rect", { class: "outside", x: from, width: to - from, y: plot.box.top, height: plot.box.bottom - plot.box.top });
+    plot.add("rect", {
+      class: "outside",
+      x: from,
+      width: to - from,
+      y: plot.box.top,
+      height: plot.box.bottom - plot.box.top,
+    });
     plot.upright(edge, "edge");
   }
   plot.line(outline(data.shares[0]), "reference");
@@ -117,10 +147,16 @@ function scatter(data, { rtol, atol }) {
   const along = Array.from({ length: 101 }, (_, step) => range[0] + (step / 100) * (range[1] - range[0]));
   const edge = (sign) => along.map((value) => [value, value + sign * slack(value)]);
   plot.line([...edge(1), ...edge(-1).reverse()], "band");
-  plot.line(range.map((value) => [value, value]), "grid");
+  plot.line(
+    range.map((value) => [value, value]),
+    "grid",
+  );
   const isInside = ([expected, actual]) => Math.abs(actual - expected) <= slack(expected);
   plot.dots(data.points.filter(isInside), "cloud");
-  plot.dots(data.points.filter((point) => !isInside(point)), "cloud stray");
+  plot.dots(
+    data.points.filter((point) => !isInside(point)),
+    "cloud stray",
+  );
   return plot;
 }
 
@@ -133,7 +169,12 @@ function channelBars(data, worstChannel) {
     if (figure == null) return;
     const [left, right] = [index, index + 1].map((end) => plot.toX(end * data.group - 0.5));
     const kind = index === Math.floor(worstChannel / data.group) ? "worst" : "bars";
-    const shape = { x: left, width: (right - left) * 0.85, y: plot.toY(figure), height: plot.box.bottom - plot.toY(figure) };
+    const shape = {
+      x: left,
+      width: (right - left) * 0.85,
+      y: plot.toY(figure),
+      height: plot.box.bottom - plot.toY(figure),
+    };
     plot.add("rect", { class: kind, ...shape }, svg("title", {}, `channel ${index * data.group}: ${withUnit(figure)}`));
   });
   return plot;

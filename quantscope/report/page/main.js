@@ -48,7 +48,10 @@ class Page {
   show(run, position) {
     this.run = run;
     const rows = listedRows(this);
-    const index = Math.max(0, rows.findIndex((row) => row.position === position));
+    const index = Math.max(
+      0,
+      rows.findIndex((row) => row.position === position),
+    );
     this.offset = index - (index % PAGE_ROWS);
     this.choose(run.byPosition.has(position) ? position : (rows[0]?.position ?? position));
     drawTable(this);

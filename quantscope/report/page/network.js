@@ -79,7 +79,12 @@ function drawRun(plot, run, figureOf, dotted) {
   // An exact layer, such as a reshape, would pull the line to the top edge and back.
   const onScale = points.filter((point) => !point || point[1] < TOP_DB);
   group.append(plot.line(onScale, "trend"));
-  group.append(plot.dots(points.filter((point) => point && (dotted || point[1] >= TOP_DB)), dotted ? "" : "cloud"));
+  group.append(
+    plot.dots(
+      points.filter((point) => point && (dotted || point[1] >= TOP_DB)),
+      dotted ? "" : "cloud",
+    ),
+  );
   const floor = plot.box.bottom - 6;
   const crosses = run.rows.filter(isBroken).map((row) => `M${plot.toX(row.position) - 4} ${floor - 4}l8 8m0 -8l-8 8`);
   plot.add("path", { class: "cross", d: crosses.join("") });

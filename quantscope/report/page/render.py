@@ -12,6 +12,7 @@ from markupsafe import Markup
 
 from quantscope.core.plain import printable
 from quantscope.core.signoff_results import Digest, RuleResult
+from quantscope.core.tuning_results import Tuning
 from quantscope.report import scope, wording
 from quantscope.report.page.layer_data import layer_data
 from quantscope.report.result import Result
@@ -81,12 +82,19 @@ def _script_data(result: Result) -> dict[str, Any]:
         "baseline": wording.baseline_name(report),
         "tolerance": {"rtol": compare["rtol"], "atol": compare["atol"]},
         "firstRun": _most_urgent_run(result),
-        "tuning": tuning
-        and {
-            "goal": tuning.goal.min_sqnr_db,
-            "curve": [[step.figures.cost, step.figures.sqnr_db, step.description] for step in tuning.curve],
-            "result": [tuning.result.cost, tuning.result.sqnr_db],
-        },
+        "tuning": tuning and _tuning_curve(tuning),
+    }
+
+
+def _tuning_curve(tuning: Tuning) -> dict[str, Any]:
+    """In the figure that the goal is about."""
+    goal = tuning.goal
+    by_channel = goal.min_sqnr_db is None and goal.min_channel_sqnr_db is not None
+    key = "worst_channel_sqnr_db" if by_channel else "sqnr_db"
+    return {
+        "figure": "Worst channel's SQNR" if by_channel else "Output SQNR",
+        "goal": goal.min_channel_sqnr_db if by_channel else goal.min_sqnr_db,
+        "curve": [[step.figures.cost, getattr(step.figures, key), step.description] for step in tuning.curve],
     }
 
 

@@ -8,15 +8,30 @@ const COLUMNS = [
   { key: "name", title: "Layer" },
   { key: "op", title: "Operator" },
   { key: "precision", title: "Precision", text: (row) => row.precision ?? row.dtype },
-  { key: "matched_by", title: "Matched by", text: (row) => `${row.matched_by ?? "–"}${row.doubtful ? ", doubtful" : ""}` },
-  { ...dbColumn("sqnr_db", "SQNR, dB"), text: (row) => (row.status === "ok" ? decibels(row.sqnr_db) : statusText(row)) },
+  {
+    key: "matched_by",
+    title: "Matched by",
+    text: (row) => `${row.matched_by ?? "–"}${row.doubtful ? ", doubtful" : ""}`,
+  },
+  {
+    ...dbColumn("sqnr_db", "SQNR, dB"),
+    text: (row) => (row.status === "ok" ? decibels(row.sqnr_db) : statusText(row)),
+  },
   dbColumn("local_sqnr_db", "Local, dB"),
   dbColumn("worst_channel_sqnr_db", "Worst channel"),
   {
-    key: "within_tolerance_pct", title: "In tolerance / best, %", isFigure: true,
+    key: "within_tolerance_pct",
+    title: "In\u00a0tolerance /\u00a0best,\u00a0%",
+    isFigure: true,
     text: (row) => `${percent(row.within_tolerance_pct)} / ${percent(row.within_tolerance_ceiling_pct)}`,
   },
-  { key: "clipped_pct", title: "Clipped, %", isFigure: true, descends: true, text: (row) => percent(row.clipped_pct, 2) },
+  {
+    key: "clipped_pct",
+    title: "Clipped, %",
+    isFigure: true,
+    descends: true,
+    text: (row) => percent(row.clipped_pct, 2),
+  },
   { key: "mismatched_codes", title: "Mismatched codes", isFigure: true, descends: true },
 ];
 
@@ -33,7 +48,10 @@ function sortedRows(rows, { key, descending }) {
 
 function listedRows(page) {
   const words = byId("search").value.toLowerCase().split(/\s+/);
-  return sortedRows(page.run.rows.filter((row) => words.every((word) => row.searchText.includes(word))), page.order);
+  return sortedRows(
+    page.run.rows.filter((row) => words.every((word) => row.searchText.includes(word))),
+    page.order,
+  );
 }
 
 function drawTable(page) {
@@ -41,7 +59,13 @@ function drawTable(page) {
   const rows = listedRows(page);
   const shown = rows.slice(page.offset, page.offset + PAGE_ROWS);
   const table = byId("layer-table");
-  table.tHead.replaceChildren(html("tr", {}, columns.map((column) => headerCell(page, column))));
+  table.tHead.replaceChildren(
+    html(
+      "tr",
+      {},
+      columns.map((column) => headerCell(page, column)),
+    ),
+  );
   table.tBodies[0].replaceChildren(...shown.map((row) => tableRow(page, columns, row)));
 
   const turn = (label, offset) => {
@@ -51,8 +75,11 @@ function drawTable(page) {
     };
     return html("button", { onclick, disabled: offset < 0 || offset >= rows.length ? "" : null }, label);
   };
-  const count = rows.length ? `${page.offset + 1} to ${page.offset + shown.length} of ${rows.length}` : "No layer matches.";
-  const buttons = rows.length > PAGE_ROWS ? [turn("Previous", page.offset - PAGE_ROWS), turn("Next", page.offset + PAGE_ROWS)] : [];
+  const count = rows.length
+    ? `${page.offset + 1} to ${page.offset + shown.length} of ${rows.length}`
+    : "No layer matches.";
+  const buttons =
+    rows.length > PAGE_ROWS ? [turn("Previous", page.offset - PAGE_ROWS), turn("Next", page.offset + PAGE_ROWS)] : [];
   byId("pager").replaceChildren(...buttons, html("span", {}, count));
 }
 
@@ -65,14 +92,23 @@ function headerCell(page, { key, title, isFigure, descends = false }) {
     document.querySelector("#layer-table th[aria-sort] button").focus();
   };
   const direction = page.order.descending ? "descending" : "ascending";
-  return html("th", { class: isFigure ? "figure" : null, "aria-sort": isSorted ? direction : null }, html("button", { onclick }, title));
+  return html(
+    "th",
+    { class: isFigure ? "figure" : null, "aria-sort": isSorted ? direction : null },
+    html("button", { onclick }, title),
+  );
 }
 
 function tableRow(page, columns, row) {
   const cells = columns.map(({ key, isFigure, text }) => {
     if (key === "name") {
-      const flag = row.findings[0] && html("span", { class: `flag ${row.findings[0].severity}`, title: row.findings[0].kind });
-      return html("td", { class: "name", title: visible(row.name) }, html("div", {}, flag, html("span", {}, html("bdi", {}, row.name))));
+      const flag =
+        row.findings[0] && html("span", { class: `flag ${row.findings[0].severity}`, title: row.findings[0].kind });
+      return html(
+        "td",
+        { class: "name", title: visible(row.name) },
+        html("div", {}, flag, html("span", {}, html("bdi", {}, row.name))),
+      );
     }
     const kind = `${isFigure ? "figure" : ""} ${key === "sqnr_db" && isBroken(row) ? "broken" : ""}`;
     return html("td", { class: kind }, text ? text(row) : (row[key] ?? "–"));
@@ -88,6 +124,10 @@ function tableRow(page, columns, row) {
     event.preventDefault();
     neighbour.focus();
   };
-  const element = html("tr", { class: row.position === page.position ? "chosen" : null, tabindex: 0, onfocus, onkeydown }, cells);
+  const element = html(
+    "tr",
+    { class: row.position === page.position ? "chosen" : null, tabindex: 0, onfocus, onkeydown },
+    cells,
+  );
   return element;
 }

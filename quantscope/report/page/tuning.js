@@ -1,6 +1,6 @@
 // The tuner's curve of cost against error. Its points are numbered as the steps beside it are.
 
-function drawTuning({ curve, goal }) {
+function drawTuning({ curve, goal, figure: name }) {
   const host = byId("tuning-curve");
   const steps = curve.map(([cost, figure, text], number) => ({ point: [cost, figure], text, number }));
   const measured = steps.filter(({ point }) => point[1] != null);
@@ -10,13 +10,19 @@ function drawTuning({ curve, goal }) {
   const plot = chart({
     width: Math.max(host.clientWidth, 320),
     height: 250,
-    x: { range: padded(points.map(([cost]) => cost), 0.2), unit: "cost, relative to all-int8" },
+    x: {
+      range: padded(
+        points.map(([cost]) => cost),
+        0.2,
+      ),
+      unit: `${name} against cost, relative to all-int8`,
+    },
     y: { range: padded(figures, 4), ...DB_AXIS },
-    label: "output SQNR against cost",
+    label: `${name} against cost`,
     series: "series0",
   });
   if (goal != null) {
-    plot.add("line", { class: "cursor goal", x1: plot.box.left, x2: plot.box.right, y1: plot.toY(goal), y2: plot.toY(goal) });
+    plot.add("line", { class: "goal", x1: plot.box.left, x2: plot.box.right, y1: plot.toY(goal), y2: plot.toY(goal) });
     plot.add("text", { x: plot.box.left + 4, y: plot.toY(goal) - 4 }, "goal");
   }
   plot.line(points, "trend");
