@@ -136,10 +136,10 @@ def test_a_tolerance_that_means_nothing_is_refused(cnn, tolerance):
         quantscope.bisect(cnn(), tolerance=tolerance)
 
 
-def test_a_fault_deep_in_a_quantized_transformer_is_found(planted):
-    wrong = planted("scale", operator="nn.softmax", which=1, factor=1.01)
-    result = quantscope.bisect(transformer({"precision": "int8", "compile": {"passes": [wrong]}}))
-    softmaxes = [
-        node.name for node in tiny.onnx.load(EXAMPLE / "transformer.onnx").graph.node if node.op_type == "Softmax"
-    ]
-    assert (result.first_pass, [gap.layer for gap in result.layers]) == ("planted.py:scale", [softmaxes[1]])
+def test_a_small_fault_in_a_simulated_layer_is_found(tmp_path, planted):
+    text = "net (float[1, 4, 8] x) => (y) { [first] a = Softmax(x) [tanh] b = Tanh(a) [second] y = Softmax(b) }"
+    wrong = planted("scale", operator="nn.softmax", which=1, factor=1.002)
+    scheme = {"precision": "int8", "compile": {"passes": [wrong]}}
+    config = tiny.config_for(tiny.save_model(tmp_path, text), {"x": tiny.normal(3, 4, 8)}, {"s": scheme})
+    result = quantscope.bisect(config)
+    assert (result.first_pass, [gap.layer for gap in result.layers]) == ("planted.py:scale", ["second"])
