@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tiny
 
@@ -143,3 +144,23 @@ def test_a_small_fault_in_a_simulated_layer_is_found(tmp_path, planted):
     config = tiny.config_for(tiny.save_model(tmp_path, text), {"x": tiny.normal(3, 4, 8)}, {"s": scheme})
     result = quantscope.bisect(config)
     assert (result.first_pass, [gap.layer for gap in result.layers]) == ("planted.py:scale", ["second"])
+
+
+@pytest.mark.parametrize("precision", ["amp", "int8"])
+def test_indices_masks_and_several_outputs_are_not_blamed(tmp_path, precision):
+    text = """net (int64[1, 4] ids, int64[1, 4] keep) => (y, best, top) {
+        [embed] e = Gather(table, ids)
+        [split] q, k = Split<axis = 2>(e)
+        [product] s = Mul(q, k)
+        kept = Cast<to = 9>(keep)
+        [mask] m = Where(kept, s, lowest)
+        [softmax] y = Softmax(m)
+        [argmax] best = ArgMax<axis = 2>(y)
+        [topk] top, places = TopK(y, two)
+    }"""
+    model = tiny.save_model(tmp_path, text, table=tiny.normal(9, 8), lowest=-1e9, two=np.array([2]))
+    data = {"ids": np.arange(12).reshape(3, 4) % 9, "keep": np.tile([1, 1, 1, 0], (3, 1))}
+    config = tiny.config_for(model, data, {"s": {"precision": precision}})
+    result = quantscope.bisect(config)
+    assert (result.moved, result.unchecked_layers) == (False, ["topk"])
+    assert any("argmax" in kernel.nodes for kernel in quantscope.compile(config).kernels)

@@ -1,6 +1,5 @@
 """Runs a plan as compiled code, with the target's own integer arithmetic."""
 
-import logging
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Literal
@@ -8,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from quantscope.core.arrays import Array, Feed, Shape
+from quantscope.core.cache import warn_not_cached
 from quantscope.core.compile_results import BuildSummary
 from quantscope.core.config.compile import Compile
 from quantscope.core.encoding import FP16
@@ -91,6 +91,4 @@ class TvmEngine:
 
 def _close_session(child: Child, session: int) -> None:
     if child.is_running and (failure := child.call("sessions.close_session", session)):
-        logging.getLogger(__name__).warning(
-            "Compiled kernels were not cached (%s). Set XDG_CACHE_HOME to a folder that you can write to.", failure
-        )
+        warn_not_cached("Compiled kernels", failure)

@@ -11,7 +11,7 @@ import tvm
 from tvm import relax
 
 from quantscope.core.arrays import Array
-from quantscope.engines.tvm.cache import Cache
+from quantscope.core.cache import Cache
 from quantscope.engines.tvm.codegen import link
 from quantscope.engines.tvm.frontend.module import Imported, Slot
 from quantscope.engines.tvm.machine import Machine

@@ -10,13 +10,13 @@ import numpy as np
 
 from quantscope.core.arithmetic import Arithmetic
 from quantscope.core.arrays import Array
+from quantscope.core.cache import Cache
 from quantscope.core.compile_results import BuildSummary, Kernel, Step
 from quantscope.core.config.compile import Compile
 from quantscope.core.encoding import FP32
 from quantscope.core.precision import Precision
 from quantscope.core.shards import thread_count
 from quantscope.engines.onnxruntime import watched_tensors
-from quantscope.engines.tvm.cache import cache_folder
 from quantscope.model.graph import Graph
 from quantscope.model.network import Network
 from quantscope.quant.plan import LayerPlan, Plan
@@ -109,4 +109,4 @@ class Toolchain:
 
     @classmethod
     def from_environment(cls) -> Self:
-        return cls(cache_folder(), os.environ.get(CPU_VARIABLE) or None, thread_count())
+        return cls(Cache.named("kernels").folder, os.environ.get(CPU_VARIABLE) or None, thread_count())

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 import tvm
 
 from quantscope.core.arrays import Array, Shape
+from quantscope.core.cache import Cache
 from quantscope.core.compile_results import BuildSummary
 from quantscope.engines.tvm.audit import audit
-from quantscope.engines.tvm.cache import Cache
 from quantscope.engines.tvm.executable import Executable
 from quantscope.engines.tvm.frontend.module import Imported, NotImportable, import_program
 from quantscope.engines.tvm.machine import Machine

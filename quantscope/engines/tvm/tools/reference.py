@@ -22,10 +22,8 @@ from quantscope.core.trace import Frame, Tensor
 from quantscope.model import operators
 from quantscope.model.graph import Namer, Node
 from quantscope.model.runner import Runner
-from quantscope.quant.integer import terms
-from quantscope.quant.integer.describe import requantized
 from quantscope.quant.integer.layers import is_integer_layer
-from quantscope.quant.integer.reference import _Evaluator, run_layer
+from quantscope.quant.integer.reference import requantize, run_layer
 from quantscope.quant.plan import LayerPlan, Plan
 
 DEFAULT_TOLERANCE = 1e-4
@@ -140,12 +138,10 @@ class Reference:
     def _operand(self, cut: _Cut, frame: Frame) -> Array:
         held = frame.tensors[cut.tensor]
         wanted = cut.reader.inputs.get(cut.tensor) if cut.reader else None
-        if cut.reader is None or wanted is None or held.encoding is None or held.encoding == wanted:
+        if wanted is None or held.encoding is None or held.encoding == wanted:
             return held.as_operand()
         if wanted.is_integer and held.encoding.is_integer:
-            copy = requantized(terms.Codes(cut.tensor, held.encoding), wanted, self._plan.target.arithmetic)
-            codes = _Evaluator(self._plan, cut.reader, {cut.tensor: held.codes}).result(copy)
-            return Tensor(codes, wanted).as_operand()
+            return Tensor(requantize(held, wanted, self._plan.target.arithmetic), wanted).as_operand()
         values = held.as_operand()
         return Tensor(wanted.quantize(np.nan_to_num(values) if wanted.is_integer else values), wanted).as_operand()
 
