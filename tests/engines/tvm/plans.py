@@ -18,10 +18,9 @@ from quantscope.core.trace import Tensor
 from quantscope.engines.tvm.engine import TvmEngine
 from quantscope.model.load import load_model
 from quantscope.model.network import build_network
-from quantscope.quant.calibration import calibrate
 from quantscope.quant.integer.reference import run_layer
 from quantscope.quant.plan import LayerPlan, Plan
-from quantscope.quant.planner import make_plan
+from quantscope.quant.schemes import ResolvedScheme, plan_schemes
 from quantscope.quant.settings import resolve_settings
 
 GENERIC = load_target("generic")
@@ -45,8 +44,9 @@ def network_of(model, feed, target=GENERIC):
 
 def calibrated(model, feed, target=GENERIC, **scheme):
     network = network_of(model, feed, target)
-    settings = resolve_settings(Scheme(**scheme), network, target, "scheme")
-    return make_plan(network, target, settings, calibrate(network, [Sample(feed)]))
+    scheme = Scheme(**scheme)
+    resolved = ResolvedScheme(scheme, resolve_settings(scheme, network, target, "scheme"))
+    return plan_schemes(network, target, {"scheme": resolved}, [Sample(feed)])["scheme"]
 
 
 def run(plan, feed, traced=True):

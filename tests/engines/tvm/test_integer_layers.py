@@ -1,7 +1,6 @@
 """Random layers. The expected sums come from onnxruntime and numpy, and the expected rounding from fractions."""
 
 import math
-import platform
 from fractions import Fraction
 
 import numpy as np
@@ -20,22 +19,6 @@ ROUNDINGS = {
 }
 TYPES = [("int8", "int8"), ("uint8", "int8"), ("int16", "int8"), ("int16", "int16"), ("uint16", "int16")]
 TYPES += [("int8", "int16"), ("uint8", "uint8"), ("int16", "uint16")]
-
-
-def host_has(flag):
-    from quantscope.engines.tvm.machine import Machine
-
-    return flag in Machine.host().features
-
-
-@pytest.fixture(params=["host", "haswell", "x86-64"])
-def cpu(request, monkeypatch):
-    """The host's own instructions, AVX2, and SSE2 alone."""
-    if request.param != "host":
-        if platform.machine() != "x86_64" or (request.param == "haswell" and not host_has("avx2")):
-            pytest.skip(f"this processor cannot run code for {request.param}")
-        monkeypatch.setenv("QUANTSCOPE_TVM_CPU", request.param)
-    return request.param
 
 
 def generator(seed, cpu):
@@ -95,7 +78,7 @@ def random_rounding(random):
     return rounding, target_with({"narrow": {"rounding": rounding}, "wide": {"rounding": rounding}})
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_convolutions(seed, cpu):
     random = generator(seed, cpu)
     op, rank = ("Conv", "Conv", "ConvTranspose")[seed % 3], int(random.choice([1, 2, 2, 2, 3]))

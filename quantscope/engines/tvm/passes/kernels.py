@@ -86,7 +86,9 @@ class _Fuser:
             self._rewrite.keep(value)
 
     def _extend(self, value: Value) -> None:
-        self._close(*(part for part in value.arguments if part.shape != value.shape or part in self._outputs))
+        # An output ends its layer's kernel, but for the check that it is finite.
+        ends = () if value.operator == "isfinite" else self._outputs
+        self._close(*(part for part in value.arguments if part.shape != value.shape or part in ends))
         if not self._fuse:
             self._close(*value.arguments)
         chain = _Chain([])
