@@ -13,6 +13,12 @@ import sys
 from pathlib import Path
 
 SECTIONS = {
+    "startup": "--help and a config error",
+    "peer": "comparing ResNet-18's layers, against onnxruntime's qdq_loss_debug",
+    "dataset": "evaluating a data set, against the bare forward passes",
+    "samples": "time and memory at ten times the samples",
+    "nodes": "time at ten times the nodes",
+    "large": "memory for ViT-base with three schemes",
     "engine": "the TVM engine's time for a sample and for a compile, against onnxruntime in fp32",
 }
 

@@ -23,4 +23,4 @@ class Figure:
         limits = {"at most": self.at_most, "at least": self.at_least}
         notes = [f"{words} {limit:g}" for words, limit in limits.items() if limit is not None]
         notes += filter(None, ["MISSED" if self.misses else "", self.detail])
-        return f"{self.name:<44}{self.value:>9.2f} {self.unit:<3} {'; '.join(notes)}".rstrip()
+        return f"{self.name:<48}{self.value:>9.2f} {self.unit:<3} {'; '.join(notes)}".rstrip()
