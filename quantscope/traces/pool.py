@@ -22,6 +22,7 @@ _MIN_VALUES_PER_GAIN = 16
 _SATURATION_CREDIT_DB = 15.0
 _SKETCH_VALUES = 1024
 _ALIKE = 0.3
+_MASKED = -1e3
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +76,7 @@ class Pool:
         """The free entries whose sketches are most like the prediction's."""
         index = self._index(predicted.shape)
         found: dict[str, TraceEntry] = {}
-        likeness = np.einsum("ij,j->i", index.sketches, _sketch(predicted)) if index.options else np.zeros(0)
+        likeness = _likeness(index.sketches, predicted) if index.options else np.zeros(0)
         for row in np.argsort(-likeness, kind="stable"):
             entry = index.options[row][0]
             if entry.name in self.free:
@@ -86,9 +87,9 @@ class Pool:
 
     def resembles(self, entry: TraceEntry, predicted: Array) -> bool:
         """A quick test for a free entry. One that fails it fits poorly."""
-        index, sketch = self._index(predicted.shape), _sketch(predicted)
+        index = self._index(predicted.shape)
         rows = [row for row, (other, _) in enumerate(index.options) if other is entry]
-        return not sketch.any() or any(np.einsum("i,i", index.sketches[row], sketch) > _ALIKE for row in rows)
+        return bool(rows) and bool((_likeness(index.sketches[rows], predicted) > _ALIKE).any())
 
     def fits(self, entry: TraceEntry, tensor: str, predicted: Array) -> list[Fit]:
         """One for each layout, the likeliest first."""
@@ -159,12 +160,28 @@ def _gain(wanted: Array, actual: Array, axis: int | None) -> Array | None:
     return np.asarray(np.maximum((wanted * actual).sum(others, keepdims=True), 0) / np.where(signal > 0, signal, 1))
 
 
-def _sketch(values: Array) -> Array:
-    """A unit vector from fixed places of a tensor, compressed so that outliers, masks and gains do not rule it."""
+def _picks(values: Array) -> Array:
+    """The same places of every tensor of one size."""
     flat = values.ravel()
-    if flat.size > _SKETCH_VALUES:
-        flat = flat[(np.arange(_SKETCH_VALUES) * 0.6180339887498949 % 1 * flat.size).astype(np.intp)]
-    flat = np.where(np.abs(flat) < 1e30, flat, 0).astype(np.float64)
-    flat = np.sign(flat) * np.sqrt(np.abs(flat))
-    flat -= flat.mean() if flat.size else 0
-    return np.asarray(flat / (math.sqrt(power(flat)) or 1), np.float32)
+    if flat.size <= _SKETCH_VALUES:
+        return flat
+    return np.asarray(flat[(np.arange(_SKETCH_VALUES) * 0.6180339887498949 % 1 * flat.size).astype(np.intp)])
+
+
+def _sketch(values: Array) -> Array:
+    """Compressed, so that outliers and gains do not rule it."""
+    picks = _picks(values)
+    picks = np.where(np.abs(picks) < 1e30, picks, 0)
+    return np.asarray(np.sign(picks) * np.sqrt(np.abs(picks)), np.float32)
+
+
+def _likeness(sketches: Array, predicted: Array) -> Array:
+    """Each sketch's correlation with a prediction's; 1 if that is constant. Devices hold masks in their own ways."""
+    unmasked = _picks(predicted) > _MASKED
+    wanted = _sketch(predicted).astype(np.float64)
+    if unmasked.any() and not unmasked.all():
+        sketches, wanted = sketches[:, unmasked], wanted[unmasked]
+    if not wanted.size or not power(wanted := wanted - wanted.mean()):
+        return np.ones(len(sketches))
+    spread = np.sqrt(sketches.var(axis=1, dtype=np.float64) * wanted.size * power(wanted))
+    return np.asarray(np.einsum("ij,j->i", sketches, wanted) / np.where(spread > 0, spread, 1))

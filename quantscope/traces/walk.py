@@ -35,6 +35,10 @@ def _is_sure(fit: Fit) -> bool:
     return fit.score >= max(_LIKELY_DB, min(_SURE_DB, fit.ceiling - 3))
 
 
+def _needs_no_gain(fit: Fit) -> bool:
+    return fit.without_gain is None and fit.score >= max(_GOOD_DB, min(_SURE_DB + 5, fit.ceiling - _CLEAR_DB))
+
+
 def _gains(support: Mapping[str, float], without: Mapping[str, float], least: float) -> dict[str, float]:
     """By how much an entry improves the fit of successors that then fit well; nothing if it spoils one."""
     if any(score >= _GOOD_DB and support.get(name, 0) < score - _CLEAR_DB for name, score in without.items()):
@@ -116,7 +120,7 @@ class Walk:
             return
         later = [entry for entry in candidates if self._is_ordered and self._places[entry.name] > self._last_place]
         entries, following = [*self._pool.nearest(predicted, _SHORTLIST), *later[:2]], next(iter(later), None)
-        alike = [entry for entry in entries if self._pool.resembles(entry, predicted)]
+        alike = [entry for entry in entries if entry is following or self._pool.resembles(entry, predicted)]
         ranked = self._ranked(alike or entries[:1], tensor, predicted)
         ahead = self._forecast.supposing({})
         best = next((fit for fit in ranked if fit.score >= _LIKELY_DB and not self._has_rival(fit, ahead)), None)
@@ -135,6 +139,8 @@ class Walk:
         """Best first. Of those that tie with the best, one of the tensor's own shape leads, then the earliest."""
         unique = {entry.name: entry for entry in entries}.values()
         fits = [fit for entry in unique if (fit := self._pool.fit(entry, tensor, predicted))]
+        if any(map(_needs_no_gain, fits)):  # a multiple of the tensor may fit better, by having the very same codes
+            fits = [fit for fit in fits if fit.without_gain is None]
         tied = max(fit.score for fit in fits) - _TIE_DB
         return sorted(
             fits, key=lambda fit: (-min(fit.score, tied), not fit.has_same_shape, self._places[fit.entry.name])
@@ -150,8 +156,10 @@ class Walk:
                 if values is None or not self._pool.resembles(fit.entry, values):
                     continue
                 rival = self._pool.fit(fit.entry, name, values)
-                margin = -_TIE_DB if rival and rival.has_same_shape and not fit.has_same_shape else _TIE_DB
-                if rival and rival.score >= _LIKELY_DB and rival.score > fit.score + margin:
+                if rival is None or (rival.without_gain is not None and _needs_no_gain(fit)):
+                    continue
+                margin = -_TIE_DB if rival.has_same_shape and not fit.has_same_shape else _TIE_DB
+                if rival.score >= _LIKELY_DB and rival.score > fit.score + margin:
                     return True
         return False
 

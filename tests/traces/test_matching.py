@@ -120,6 +120,17 @@ def test_a_layer_without_its_bias_is_not_passed_off_as_the_tensor_before_the_bia
     assert blamed(run) == [("device_fault", "dense")]
 
 
+def test_a_multiple_of_a_tensor_is_not_taken_for_it(tmp_path):
+    text = (
+        "m (float[N, 256] x) => (float[N, 256] y) { a = Tanh(x)  half = Mul(a, k)  b = Identity(a)  y = Sub(b, half) }"
+    )
+    model, samples = save_model(tmp_path, text, k=0.5), normal(2, 256)
+    dump = run_board(model, samples, ("a", "half", "b", "y"))
+    dump["half"] = np.rint(np.multiply(*dump["half"]) / 0.005).astype(np.int8), 0.005
+    run = judge(model, numbered(dump), samples)
+    assert (matches(run), run.findings) == ({"t0": "a", "t1": "half", "t2": "b", "t3": "y"}, [])
+
+
 def test_the_map_overrides_names_and_values(model):
     run = judge(model, run_board(model, IMAGES), map={"r2": "conv4", "r4": None})
     row = next(row for row in run.layers if row.tensor == "r4")

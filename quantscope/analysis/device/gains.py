@@ -19,6 +19,7 @@ _MIN_VALUES_PER_GAIN = 16
 # How much a reader's noise must change with the gain to count as evidence either way.
 _TELLING_RATIO = 1.5
 _UNIFORM_SPREAD = 0.05
+_CLEAR_SPREAD = 0.1
 _SPOILT_RATIO = 4.0
 _SPOILT_ERROR = 0.1
 # A reader with this much noise for its signal, with and without the gain, has a fault of its own.
@@ -44,13 +45,19 @@ def fit_gains(view: DeviceView, sources: Mapping[str, list[str]]) -> None:
         elif _shows_gains(probe.residual(positions=view.positions[:_SCREENED_SAMPLES])):
             residual = probe.residual()
             if _shows_gains(residual) and (gains := _gains(residual)) is not None:
-                view.gains[tensor], fitted[tensor] = gains, residual
-                view.gain_errors[tensor] = _gain_errors(residual)
+                view.gains[tensor], view.gain_errors[tensor] = gains, _gain_errors(residual)
+                if _relative_noise(probe.residual()) < (1 - _EXPLAINED_SHARE) * _relative_noise(residual):
+                    fitted[tensor] = residual
+                else:
+                    del view.gains[tensor]
     for tensor in (name for name in reversed(list(sources)) if name in fitted):
         residual = fitted[tensor]
         evidence = {_evidence(view, reader, tensor, _spread(residual) < _UNIFORM_SPREAD) for reader in readers[tensor]}
         # One fault in the reader is likelier than that and another which happens to be a gain for each channel.
-        is_likely = "broken" in evidence and residual.count >= _MIN_VALUES_PER_GAIN * len(view.gains[tensor])
+        is_plain = (
+            residual.count >= _MIN_VALUES_PER_GAIN * len(view.gains[tensor]) and _spread(residual) > _CLEAR_SPREAD
+        )
+        is_likely = "broken" in evidence and is_plain
         if "kept" in evidence or not ("undone" in evidence or is_likely):
             del view.gains[tensor]
 
@@ -96,6 +103,10 @@ def _shows_gains(residual: Residual) -> bool:
     return explained > _EXPLAINED_SHARE * residual.noise and explained > _MIN_GAIN**2 * residual.signal
 
 
+def _relative_noise(residual: Residual) -> float:
+    return residual.noise / (residual.signal or 1)
+
+
 def _gains(residual: Residual) -> Array | None:
     gains = residual.gains
     known = gains > 0
@@ -132,7 +143,7 @@ def _evidence(
     kept = min((_without_gains(probe, names) for names in options), key=lambda residual: residual.noise)
     if kept.noise > _TELLING_RATIO * undone.noise:
         return "undone"
-    if min(kept.noise / (kept.signal or 1), undone.noise / (undone.signal or 1)) > _BROKEN and not is_uniform:
+    if min(_relative_noise(kept), _relative_noise(undone)) > _BROKEN and not is_uniform:
         return "kept" if kept.noise < undone.noise / 10 else "broken"
     return "kept" if undone.noise > _TELLING_RATIO * kept.noise else "none"
 

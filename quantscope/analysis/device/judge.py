@@ -1,5 +1,6 @@
 """Decides for each matched tensor whether quantization explains its error, and if not, whose fault it is."""
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -20,6 +21,7 @@ from quantscope.traces.segment import Segment
 
 # Under this, a first layer's result has nothing to do with the inputs.
 _UNRELATED_DB = 8.0
+_LARGE_ERROR_DB = 20.0
 _PLAUSIBLE_GAINS = (1 / 8, 8)
 
 
@@ -38,11 +40,14 @@ class Judgement:
     worst: int
     remark: str | None = None
     bypasses: tuple[str, ...] = ()
+    is_skipped: bool = False
 
     @property
     def is_blind(self) -> bool:
-        """Whether so much noise is allowed that a result of all zeros would pass."""
-        return self.blame is None and self.explained_db is not None and self.explained_db < 10 * np.log10(WHOLE_MARGIN)
+        """Whether its error is large, and passed only because even a result of all zeros would."""
+        if self.blame or self.explained_db is None or self.measured_db is None:
+            return self.is_skipped
+        return self.explained_db < 10 * math.log10(WHOLE_MARGIN) and self.measured_db < _LARGE_ERROR_DB
 
 
 def judge_tensors(view: DeviceView, assumptions: Assumptions, cleared: Collection[str] = ()) -> dict[str, Judgement]:
@@ -62,7 +67,7 @@ def judge_tensors(view: DeviceView, assumptions: Assumptions, cleared: Collectio
         elif origins and (bypassing := _without(view, tensor, tainted, assumptions)):
             judgements[tensor] = replace(bypassing, bypasses=origins)
         elif is_unscaled:
-            judgements[tensor] = replace(trial.judgement(None), explained_db=0.0)
+            judgements[tensor] = replace(trial.judgement(None), explained_db=None, is_skipped=True)
         else:
             judgements[tensor] = trial.decide(any(one.blame == "inputs" for one in judgements.values()))
         if judgements[tensor].blame:

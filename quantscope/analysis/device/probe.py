@@ -19,6 +19,7 @@ from quantscope.traces.segment import Segment
 WHOLE_MARGIN = 10.0
 _PART_MARGIN = 16.0
 _CHANNEL_MARGIN = 32.0
+_ROUGH_FACTOR = 4.0
 _FEW_VALUES = 32
 # Noise that is always allowed, as a share of the signal: for fp16 and TF32 sums and short multipliers, for curves
 # that devices read from tables, and for saturation in tensors that the trace lacks.
@@ -31,10 +32,12 @@ _SPATIAL = (operators.POOLS | {"Conv", "ConvTranspose", "Pad", "Resize"}) - {"Gl
 class Allowance:
     """Noise that quantization explains. The rows of `channels` are from the output's rounding, from rounded
     weights and inputs, from dithered weights, and the floor. `samples` holds each one's total.
+    With `is_rough`, the trace lacks tensors on the way, whose saturation or gains can single out a channel.
     """
 
     channels: Array = field(default_factory=lambda: np.zeros((4, 0)))
     samples: list[float] = field(default_factory=list)
+    is_rough: bool = False
 
     def merge(self, other: "Allowance") -> None:
         self.channels = add_columns(self.channels, other.channels)
@@ -67,6 +70,8 @@ def find_excess(residual: Residual, allowance: Allowance) -> Excess:
     counts, _, noise = residual.totals
     density = allowance.total / (residual.count or 1)
     allowed = np.maximum(allowance.by_channel, density * counts)
+    if allowance.is_rough:
+        allowed = _ROUGH_FACTOR * np.maximum(allowed, density * _FEW_VALUES)
     margin = WHOLE_MARGIN if residual.count >= _FEW_VALUES else _CHANNEL_MARGIN
     edges = {name: sums for name, sums in residual.edges.items() if name != "interior" and sums[0] >= _FEW_VALUES}
     usual = allowance.total / (len(allowance.samples) or 1)
@@ -130,7 +135,7 @@ class Probe:
                 allowance.merge(_allowance(pair, None if coarse.is_exact else coarse.results(inputs, position), floor))
             return residual, allowance
 
-        residual, allowance = Residual(), Allowance()
+        residual, allowance = Residual(), Allowance(is_rough=bool(coarse.hidden))
         for part, allowed in map_shards(work, self.view.positions):
             residual.merge(part)
             allowance.merge(allowed)
