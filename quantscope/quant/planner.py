@@ -147,7 +147,9 @@ class _Planner:
             )
         values = self.distributions[tensor]
         grid = Grid.for_activations(self.target, BITS[number], values.low < 0)
-        return grid.encode(*self.memo.call(activation_range, values, settings.calibration, grid))
+        low, high = self.memo.call(activation_range, values, settings.calibration, grid)
+        headroom = settings.calibration.headroom or 1
+        return grid.encode(low * headroom, high * headroom)
 
     def _as_recorded(self, layer: Layer) -> LayerPlan:
         activations = self.recorded.activations

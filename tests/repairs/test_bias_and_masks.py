@@ -93,6 +93,12 @@ def test_a_clamped_mask_runs_on_tvm(tmp_path):
     assert report.runs["run"].outputs[0].sqnr_db > 20
 
 
+def test_headroom_widens_a_calibrated_range(tmp_path):
+    model, data = faults.imbalanced(tmp_path, "relu")
+    run = run_scheme(model, data, precision="int16", calibration={"method": "minmax", "headroom": 2})
+    assert rows_of(run)["x"].scale == pytest.approx(2 * np.abs(data["x"]).max() / 32767)
+
+
 def test_repairs_need_calibration_data(tmp_path):
     config = config_for(*faults.imbalanced(tmp_path, "relu"), {"run": {"precision": "amp", "equalize": True}})
     config["data"]["calibration"] = "none"

@@ -38,6 +38,7 @@ class WeightCalibration(Section):
 
 class Calibration(WeightCalibration):
     method: Literal["minmax", "percentile", "mse", "entropy"] = "minmax"  # type: ignore[assignment]
+    headroom: Number | None = Field(None, ge=1, le=256)
 
 
 class LayerOptions(Section):
