@@ -164,3 +164,11 @@ def test_indices_masks_and_several_outputs_are_not_blamed(tmp_path, precision):
     result = quantscope.bisect(config)
     assert (result.moved, result.unchecked_layers) == (False, ["topk"])
     assert any("argmax" in kernel.nodes for kernel in quantscope.compile(config).kernels)
+
+
+def test_a_softmax_is_checked_though_its_mask_is_infinite(tmp_path, planted):
+    text = "net (float[1, 2, 4] x) => (y) { [mask] m = Add(x, bias) [softmax] y = Softmax<axis = 2>(m) }"
+    model = tiny.save_model(tmp_path, text, opset=11, bias=[0, 0, 0, -np.inf])
+    scheme = {"precision": "fp32", "compile": {"passes": [planted("scale", operator="nn.softmax", factor=1.01)]}}
+    result = quantscope.bisect(tiny.config_for(model, {"x": tiny.normal(2, 2, 4)}, {"s": scheme}))
+    assert (result.first_layer, result.unchecked_layers) == ("softmax", [])

@@ -227,3 +227,40 @@ def test_overflowing_accumulators_are_counted(overflow, codes):
     check(layer, np.array([codes], np.int8))
     assert layer.in_numpy().overflows == layer.in_tvm().overflows == {"layer": 2}
     assert not OneLayer("MatMul", [source, weights], Encoding.of(np.int8, 256), 1, GENERIC).in_tvm().overflows
+
+
+def test_kernels_for_processors_other_than_x86():
+    """Without the x86 multiply-add instructions, as on Arm: int32 and float64 sums, run on this host."""
+    from dataclasses import replace
+
+    from quantscope.core.cache import Cache
+    from quantscope.engines.tvm.executable import Executable
+    from quantscope.engines.tvm.frontend.module import import_program
+    from quantscope.engines.tvm.machine import Machine
+    from quantscope.engines.tvm.pipeline import build_passes
+    from quantscope.engines.tvm.program import Program
+
+    host = Machine.host()
+    passes = build_passes(replace(host, features=frozenset()))
+    random = np.random.default_rng(0)
+    for (left_type, right_type), constant in zip(TYPES, [1, 0] * 4, strict=True):
+        left, right = random_tensor(random, (9, 37), left_type), random_tensor(random, (37, 21), right_type)
+        sums, scale = centred(left) @ centred(right), left.encoding.scale * right.encoding.scale
+        output = encoding_for(sums * scale, "int16", random)
+        layer = OneLayer("MatMul", [left, right], output, constant)
+        imported = import_program(Program.of(layer.plan), {name: x.shape for name, x in layer.feed.items()})
+        actual = Executable(imported, passes, host, Cache.named("kernels")).run(list(layer.feed.values()))
+        np.testing.assert_array_equal(actual.tensors["y"], requantize(sums, scale / output.scale, output))
+
+
+@pytest.mark.parametrize(("source_type", "weight_type"), TYPES[:5])
+def test_depthwise_convolutions(source_type, weight_type, cpu):
+    random, attributes = generator(0, cpu), {"group": 37, "pads": [1, 2, 1, 0], "strides": [1, 2]}
+    source, weights = (
+        random_tensor(random, (1, 37, 5, 6), source_type),
+        random_tensor(random, (37, 1, 3, 3), weight_type, 0),
+    )
+    sums = exact_sums("Conv", centred(source), centred(weights), attributes)
+    scale = (source.encoding.scale * weights.encoding.scale).reshape(-1, 1, 1)
+    output = encoding_for(sums * scale, "int16", random)
+    check(OneLayer("Conv", [source, weights], output, 1, **attributes), requantize(sums, scale / output.scale, output))

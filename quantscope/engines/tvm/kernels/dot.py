@@ -82,6 +82,11 @@ def choose_dot(machine: Machine, result: str, left: Span, right: Span, depth: in
             return Dot("pairs", "int16", "int32", 1, chunk)
         plane_size = max(128, (left.size + 128) // 256)
         return Dot("pairs", "int16", "int32", 2, _longest_chunk(plane_size, right, depth, weights))
+    return plain_dot(result, left, right, depth)
+
+
+def plain_dot(result: str, left: Span, right: Span, depth: int) -> Dot:
+    """Few processors multiply int64 vectors fast, so float64 stands in where it is exact."""
     exact_in_float = result == "int64" and left.size * right.size * depth <= 2**53
     dtype = "float64" if exact_in_float else result
     return Dot("plain", dtype, dtype)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from quantscope.core.arrays import Shape
+from quantscope.engines.tvm.kernels.dot import Dot
 from quantscope.engines.tvm.kernels.formula import Epilogue, Formula, maximum
 from quantscope.engines.tvm.kernels.writer import (
     Expr,
@@ -18,23 +19,31 @@ from quantscope.engines.tvm.kernels.writer import (
     greatest,
     least,
     load,
-    multiply_add,
     quotient,
     vector_start,
 )
 from quantscope.engines.tvm.machine import Machine
 from quantscope.quant.integer.window import Window
 
+CODE_TYPES = ("int8", "uint8", "int16", "uint16")
+
 
 @dataclass(frozen=True)
 class Sliding:
-    """`shape` is the input's, with channels last. Without weights, the result is each window's maximum."""
+    """`shape` is the input's, with channels last. Without a `dot`, the result is each window's maximum.
+
+    A `pairs` dot here multiplies one value a lane: the weights' upper halves are zero.
+    """
 
     shape: Shape
     dtype: str
     window: Window
-    result: str
-    weighted: bool
+    dot: Dot | None = None
+
+    @property
+    def working(self) -> str:
+        """The type of the running sums or maxima."""
+        return self.dot.lane if self.dot else self.dtype.replace("float16", "float32")
 
 
 def lowest(dtype: str) -> float:
@@ -42,12 +51,12 @@ def lowest(dtype: str) -> float:
 
 
 def write_sliding(sliding: Sliding, formula: Formula, machine: Machine) -> PrimFunc:
-    """Arguments: the input; if weighted, its zero point and the weights as [tap, channel]; then the formula's."""
-    writer, window, result = Writer(), sliding.window, sliding.result
+    """Arguments: the input; with a dot, its zero point and the weights as [tap, channel]; then the formula's."""
+    writer, window, result = Writer(), sliding.window, sliding.working
     channels = sliding.shape[-1]
     source = writer.parameter("source", sliding.shape, sliding.dtype)
-    if sliding.weighted:
-        zero_point = writer.parameter("zero_point", (), result)
+    if sliding.dot:
+        zero_point = writer.parameter("zero_point", (), "int32")
         weights = writer.parameter("weights", (math.prod(window.kernel), channels), result)
     epilogue = Epilogue(writer, formula)
 
@@ -59,18 +68,18 @@ def write_sliding(sliding: Sliding, formula: Formula, machine: Machine) -> PrimF
     with writer.grid("at", (*formula.shape[:-1], tiles)) as (*position, tile):
         starts = [writer.let(vector_start(tile * width + vector, channels, lanes)) for vector in range(width)]
         for register in registers:
-            writer.store(register, 0, filled(0 if sliding.weighted else lowest(result), result, lanes))
+            writer.store(register, 0, filled(0 if sliding.dot else lowest(result), result, lanes))
         with ExitStack() as loops:
             pixel, tap = _enter_taps(writer, loops, sliding, position)
             for register, start in zip(registers, starts, strict=True):
-                value = writer.let(cast(load(source, pixel + start, lanes), result))
-                total = load(register, 0, lanes)
-                if not sliding.weighted:
-                    writer.store(register, 0, maximum(value, total))
+                value, total = load(source, pixel + start, lanes), load(register, 0, lanes)
+                if sliding.dot is None:
+                    writer.store(register, 0, maximum(writer.let(cast(value, result)), total))
                     continue
-                if not result.startswith("float"):
-                    value = value - load(zero_point, 0, lanes, 0)
-                writer.store(register, 0, multiply_add(value, load(weights, tap * channels + start, lanes), total))
+                if sliding.dtype in CODE_TYPES:
+                    value = cast(value, "int32") - load(zero_point, 0, lanes, 0)
+                weight = load(weights, tap * channels + start, lanes)
+                writer.store(register, 0, sliding.dot.step(machine, total, cast(value, result), weight))
         for vector, register in enumerate(registers):
             writer.store(totals, vector * lanes, load(register, 0, lanes))
         row = writer.let(

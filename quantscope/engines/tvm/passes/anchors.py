@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from quantscope.core.arrays import Array
-from quantscope.engines.tvm.kernels.dot import Dot, Span, choose_dot
+from quantscope.engines.tvm.kernels.dot import Dot, Span, choose_dot, plain_dot
 from quantscope.engines.tvm.kernels.product import Product, first_sums, pack_weights, step_offsets, write_product
-from quantscope.engines.tvm.kernels.sliding import Sliding, write_sliding
+from quantscope.engines.tvm.kernels.sliding import CODE_TYPES, Sliding, write_sliding
 from quantscope.engines.tvm.machine import Machine
 from quantscope.engines.tvm.passes.body import Value, integers
 from quantscope.engines.tvm.passes.layout import CHANNELS_LAST, CONVOLUTIONS, MAX_POOLS
@@ -59,7 +59,7 @@ def _operand(value: Value) -> _Operand:
     """Looks through a widening cast, and through the subtraction of a zero point after it."""
     if value.operator == "subtract" and value.dtype in ("int32", "int64"):
         inner, zero_point = _operand(value.arguments[0]), value.arguments[1].constant
-        is_code = np.dtype(inner.value.dtype).itemsize <= 2 and inner.zero_point == 0
+        is_code = inner.value.dtype in CODE_TYPES and inner.zero_point == 0
         if is_code and zero_point is not None and zero_point.ndim == 0 and abs(int(zero_point)) < 2**17:
             return _Operand(inner.value, int(zero_point))
     if value.operator == "astype" and np.can_cast(source := value.arguments[0].dtype, value.dtype):  # noqa: SIM102
@@ -79,8 +79,7 @@ def _max_pool(value: Value) -> Anchor | None:
     if not attributes.layout == attributes.out_layout == CHANNELS_LAST[len(value.shape)] or attributes.ceil_mode:
         return None
     window = _window(attributes, integers(attributes.pool_size))
-    working = "float32" if value.dtype == "float16" else value.dtype
-    return Anchor(write_sliding, Sliding(source.shape, source.dtype, window, working, weighted=False), (source,))
+    return Anchor(write_sliding, Sliding(source.shape, source.dtype, window), (source,))
 
 
 def _convolution(value: Value, machine: Machine) -> Anchor | None:
@@ -92,10 +91,27 @@ def _convolution(value: Value, machine: Machine) -> Anchor | None:
     left, window, groups = _operand(value.arguments[0]), _window(attributes, weights.shape[2:]), int(attributes.groups)
     weights = weights.reshape(*weights.shape[:2], -1).swapaxes(1, 2)
     if groups == len(weights) == left.value.shape[-1] > 1:
-        sliding = Sliding(left.value.shape, left.value.dtype, window, value.dtype, weighted=True)
-        constants = np.array(left.zero_point, value.dtype), weights[..., 0].T.astype(value.dtype)
-        return Anchor(write_sliding, sliding, (left.value, *constants))
+        return _depthwise(value, left, window, weights[..., 0].T, machine)
     return _with_weights(value, left, window, groups, weights, machine)
+
+
+def _depthwise(value: Value, left: _Operand, window: Window, weights: Array, machine: Machine) -> Anchor:
+    """`weights` are [tap, channel]."""
+    dot = Dot("plain", value.dtype, value.dtype)
+    if value.dtype != "float32":
+        right, fills_a_vector = Span(int(weights.min()), int(weights.max())), weights.shape[1] >= machine.lanes
+        if (
+            value.dtype == "int32"
+            and machine.is_x86
+            and fills_a_vector
+            and left.span.fits("int16")
+            and right.fits("int16")
+        ):
+            dot, weights = Dot("pairs", "int16", "int32"), weights.astype(np.uint16)
+        else:
+            dot = plain_dot(value.dtype, left.span, right, len(weights))
+    sliding = Sliding(left.value.shape, left.value.dtype, window, dot)
+    return Anchor(write_sliding, sliding, (left.value, np.array(left.zero_point, np.int32), weights.astype(dot.lane)))
 
 
 def _matmul(value: Value, machine: Machine) -> Anchor | None:

@@ -149,7 +149,8 @@ class Reference:
         """Runtimes differ on what becomes of NaN, as in max(NaN, 0), and sums of infinities make it."""
         inputs = [frame.tensors[name].codes for name in planned.inputs if planned.layer.nodes]
         inputs = [values for values in inputs if values.dtype.kind == "f" and not np.isfinite(values).all()]
-        return not inputs or (len(planned.layer.nodes) == 1 and not any(map(_has_nan, inputs)))
+        steps = sum(node.kind not in operators.RESHAPES for node in planned.layer.nodes)
+        return not inputs or (steps <= 1 and not any(map(_has_nan, inputs)))
 
     def _check_integer(self, planned: LayerPlan, frame: Frame, values: Mapping[str, Array]) -> dict[str, Checked]:
         inputs = {name: frame.tensors[name] for name in planned.inputs}
