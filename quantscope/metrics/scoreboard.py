@@ -13,12 +13,10 @@ from quantscope.metrics.classification import Agreement, MacroF1, TopK
 from quantscope.metrics.custom import CustomMetric
 from quantscope.metrics.detection import MeanAveragePrecision
 from quantscope.metrics.intervals import Interval
-from quantscope.metrics.metric import Metric, Record, Table
+from quantscope.metrics.metric import Metric, Table
+from quantscope.metrics.records import Column, PackedRecords, Records, rows_and_counts, table_of
 from quantscope.metrics.regression import MeanError, Psnr
 from quantscope.metrics.segmentation import MeanIou
-
-Records = Sequence[Mapping[str, Record]]
-"""One run's results: for each sample in order, a record by metric name."""
 
 BUILT_IN: Mapping[str, Callable[[], Metric]] = {
     "top1": lambda: TopK(1),
@@ -51,7 +49,7 @@ class Scoreboard:
     def values(self, records: Records) -> dict[str, float | None]:
         """The baseline's figures. Its agreement with itself is left out."""
         return {
-            name: self._value(metric, _table(records, name)) if records else None
+            name: self._value(metric, table_of(records, name)) if records else None
             for name, metric in self.metrics.items()
             if not isinstance(metric, Agreement)
         }
@@ -101,7 +99,7 @@ class Scoreboard:
     def near_chance(self, baseline_records: Records) -> str | None:
         """A warning, if the baseline is too poor for a change from it to mean anything."""
         for name, metric in self.metrics.items() if baseline_records else ():
-            table = _table(baseline_records, name)
+            table = table_of(baseline_records, name)
             if table.nonfinite:
                 return (
                     f"The baseline's {name} is unreliable: its result is not finite on {table.nonfinite} of "
@@ -120,19 +118,24 @@ class Scoreboard:
         """Plain arrays for an .npz file: each metric's rows, and how many of them each sample has."""
         arrays = {}
         for name in self._stored_names().values() if records else ():
-            arrays[f"{name}.rows"] = np.concatenate([record[name] for record in records])
-            arrays[f"{name}.counts"] = np.array([len(record[name]) for record in records], np.int64)
+            arrays[f"{name}.rows"], arrays[f"{name}.counts"] = rows_and_counts(records, name)
         return arrays
 
-    def from_arrays(self, arrays: Mapping[str, Array]) -> list[dict[str, Record]]:
+    def from_arrays(self, arrays: Mapping[str, Array]) -> PackedRecords:
         """The records that `to_arrays` was given."""
-        by_kind = {}
-        for kind, name in self._stored_names().items():
+        records = self.no_records()
+        for name in self._stored_names().values():
             if f"{name}.rows" not in arrays or f"{name}.counts" not in arrays:
                 raise InputError(f"The saved result has no records for the metric {name}. Run eval again with it.")
-            by_kind[kind] = np.split(arrays[f"{name}.rows"], np.cumsum(arrays[f"{name}.counts"])[:-1])
-        columns = [by_kind[metric.record_kind] for metric in self.metrics.values()]
-        return [dict(zip(self.metrics, records, strict=True)) for records in zip(*columns, strict=True)]
+            rows, counts = arrays[f"{name}.rows"], arrays[f"{name}.counts"]
+            records.rows[name], records.counts[name] = Column(rows, len(rows)), Column(counts, len(counts))
+            records.samples = len(counts)
+        return records
+
+    def no_records(self, expected: int = 0) -> PackedRecords:
+        """To be extended by the records of about `expected` samples."""
+        stored = self._stored_names()
+        return PackedRecords({name: stored[metric.record_kind] for name, metric in self.metrics.items()}, expected)
 
     def _stored_names(self) -> dict[str, str]:
         """For each kind of record, one metric that has it."""
@@ -186,11 +189,7 @@ def _create(name: str) -> Metric:
     )
 
 
-def _table(records: Records, name: str) -> Table:
-    return Table.of([record[name] for record in records])
-
-
 def _pair(records: Records, baseline_records: Records, name: str) -> tuple[Table, Table]:
     if len(records) != len(baseline_records):
         raise ValueError(f"the run has {len(records)} records and the baseline {len(baseline_records)}")
-    return _table(records, name), _table(baseline_records, name)
+    return table_of(records, name), table_of(baseline_records, name)

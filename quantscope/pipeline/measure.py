@@ -1,11 +1,10 @@
 """The streaming pass: each sample is decoded once, and goes through the baseline and every scheme."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -22,6 +21,7 @@ from quantscope.core.trace import Tensor
 from quantscope.engines.base import Engine
 from quantscope.formats.native_writer import Saved, TraceWriter
 from quantscope.metrics import Scorer
+from quantscope.metrics.records import PackedRecords
 from quantscope.pipeline.baseline_outputs import BaselineOutputs
 from quantscope.quant.plan import Plan
 
@@ -31,7 +31,7 @@ class Measurements:
     """`records` hold each sample's metric results in order, by run, the baseline included."""
 
     statistics: dict[str, RunStatistics]
-    records: dict[str, list[Any]]
+    records: dict[str, PackedRecords]
     # Samples on which the baseline's own outputs hold NaN.
     undefined: list[str] = field(default_factory=list)
     # What went into each run's trace folder.
@@ -40,14 +40,16 @@ class Measurements:
     baseline_outputs: dict[int, dict[str, Array]] = field(default_factory=dict)
 
     @classmethod
-    def empty(cls, runs: Sequence[str]) -> "Measurements":
-        return cls({name: RunStatistics() for name in runs}, {name: [] for name in (BASELINE, *runs)})
+    def empty(cls, runs: Collection[str], scorer: Scorer, samples: int) -> "Measurements":
+        records = {name: scorer.no_records(samples) for name in (BASELINE, *runs)}
+        return cls({name: RunStatistics() for name in runs}, records)
 
     def merge(self, other: "Measurements") -> None:
+        """Takes `other`'s records away, so that a large set's are never held twice."""
         for name, statistics in other.statistics.items():
             self.statistics[name].merge(statistics)
-        for name, records in other.records.items():
-            self.records[name] += records
+        for name in list(other.records):
+            self.records[name].extend(other.records.pop(name))
         for name, saved in other.saved.items():
             self.saved[name].merge(saved)
         self.undefined += other.undefined
@@ -105,12 +107,15 @@ class Measurer:
         rest = Checkpoint(checkpoints.given("outputs"))
 
         work = partial(self._shard, samples, None)
-        total = self._fold(work, range(compared), layers, "comparing layers" if progress else None, outputs)
+        total = self._fold(
+            work, range(compared), len(samples), layers, "comparing layers" if progress else None, outputs
+        )
         self._comparer.release()
         for name, writer in self._writers.items():
             writer.finish(total.saved[name])
         work = partial(self._shard, samples, outputs)
-        total.merge(self._fold(work, range(compared, len(samples)), rest, "evaluating" if progress else None, outputs))
+        others = range(compared, len(samples))
+        total.merge(self._fold(work, others, len(others), rest, "evaluating" if progress else None, outputs))
         outputs.finish(len(samples) - compared)
         layers.discard()
         rest.discard()
@@ -120,11 +125,13 @@ class Measurer:
         self,
         work: Callable[[range], Measurements],
         positions: range,
+        samples: int,
         checkpoint: Checkpoint,
         label: str | None,
         outputs: BaselineOutputs,
     ) -> Measurements:
-        total = Measurements.empty(list(self._engines))
+        """The total has room for the records of `samples` samples."""
+        total = Measurements.empty(self._engines, self._scorer, samples)
         done, saved = checkpoint.resume()
         if saved:
             total.merge(saved)
@@ -136,7 +143,8 @@ class Measurer:
 
     def _shard(self, samples: Sequence[Sample], outputs: BaselineOutputs | None, positions: range) -> Measurements:
         """Without `outputs`, every layer is compared."""
-        shard = Measurements.empty(list(self._engines))
+        shard = Measurements.empty(self._engines, self._scorer, len(positions))
+        records: dict[str, list[dict[str, Array]]] = {name: [] for name in shard.records}
         for position in positions:
             sample = samples[position]
             reference = outputs.get(position) if outputs else None
@@ -144,15 +152,21 @@ class Measurer:
                 reference = self._baseline.run(sample, traced=outputs is None)
             if outputs and outputs.is_collecting:
                 shard.baseline_outputs[position] = reference
-            self._add_sample(shard, sample, reference, traced=outputs is None)
+            for run, record in self._add_sample(shard, sample, reference, traced=outputs is None).items():
+                records[run].append(record)
+        for run, own in records.items():
+            shard.records[run].extend(own)
         return shard
 
-    def _add_sample(self, shard: Measurements, sample: Sample, reference: Mapping[str, Array], traced: bool) -> None:
+    def _add_sample(
+        self, shard: Measurements, sample: Sample, reference: Mapping[str, Array], traced: bool
+    ) -> dict[str, dict[str, Array]]:
+        """Returns each run's metric records."""
         names = self._baseline.model.graph.outputs
         if any(reference[name].dtype.kind == "f" and np.isnan(reference[name]).any() for name in names):
             shard.undefined.append(sample.id)
         expected = self._scorer.predict(first_item({name: reference[name] for name in names}, sample), sample)
-        shard.records[BASELINE].append(self._scorer.score(expected, expected, sample))
+        records = {BASELINE: self._scorer.score(expected, expected, sample)}
         if traced and self._traces:
             tensors = {name: Tensor.plain(value) for name, value in reference.items()}
             shard.saved[BASELINE].merge(self._writers[BASELINE].add(sample.index, tensors))
@@ -171,4 +185,5 @@ class Measurer:
             if traced and self._traces:
                 shard.saved[run].merge(self._writers[run].add(sample.index, frame.tensors))
             outputs = first_item({name: frame.tensors[name].as_operand() for name in names}, sample)
-            shard.records[run].append(self._scorer.score(self._scorer.predict(outputs, sample), expected, sample))
+            records[run] = self._scorer.score(self._scorer.predict(outputs, sample), expected, sample)
+        return records

@@ -8,7 +8,8 @@ from typing import Self
 from quantscope.core.arrays import Array
 from quantscope.core.config.root import BASELINE
 from quantscope.metrics.metric import Table
-from quantscope.metrics.scoreboard import Records, Scoreboard
+from quantscope.metrics.records import Records, table_of
+from quantscope.metrics.scoreboard import Scoreboard
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Paired:
         return cls(scoreboard.from_arrays(own), scoreboard.from_arrays(baseline))
 
     def tables(self, metric: str) -> tuple[Table, Table]:
-        return Table.of([one[metric] for one in self.run]), Table.of([one[metric] for one in self.baseline])
+        return table_of(self.run, metric), table_of(self.baseline, metric)
 
 
 def limited_to(scoreboard: Scoreboard, names: Collection[str]) -> Scoreboard:
