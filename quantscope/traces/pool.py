@@ -1,8 +1,8 @@
 """The first sample of a trace's tensors, searchable by value."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from quantscope.core.trace import Tensor, TraceEntry
 from quantscope.model.network import Network
 from quantscope.traces.layouts import Layout, layouts_between, squeezed
 from quantscope.traces.power import power
+from quantscope.traces.sketches import Sketches
 
 # Scores stop here, so that two fits that differ only by float32's noise tie.
 PERFECT_DB = 100.0
@@ -20,9 +21,7 @@ _GAIN_PENALTY_DB = 3.0
 _MIN_VALUES_PER_GAIN = 16
 # Saturation earns at most this much, or a tensor would fit the output of the Relu after it as well as its own.
 _SATURATION_CREDIT_DB = 15.0
-_SKETCH_VALUES = 1024
 _ALIKE = 0.3
-_MASKED = -1e3
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,14 +41,6 @@ class Fit:
     without_gain: Array | None = None
 
 
-@dataclass
-class _Index:
-    """The entries that can be read as one shape, each with a short sketch of its values."""
-
-    options: list[tuple[TraceEntry, Layout]] = field(default_factory=list)
-    sketches: Array = field(default_factory=lambda: np.zeros((0, 0)))
-
-
 class Pool:
     """`free` are the entries that no tensor has taken yet, in the trace's order."""
 
@@ -57,7 +48,7 @@ class Pool:
         self._network = network
         self._stored: dict[str, Tensor] = {}
         self.free = {entry.name: entry for entry in free}
-        self._indexes: dict[Shape, _Index] = {}
+        self._by_shape: dict[Shape, Sketches] = {}
 
     def stored(self, entry: TraceEntry) -> Tensor:
         if entry.name not in self._stored:
@@ -67,29 +58,23 @@ class Pool:
     def layouts(self, entry: TraceEntry, shape: Shape) -> tuple[Layout, ...]:
         return layouts_between(self.stored(entry).codes.shape, shape, entry.layout)
 
-    def candidates(self, shape: Shape) -> list[TraceEntry]:
+    def candidates(self, shape: Shape) -> Iterator[TraceEntry]:
         """The free entries that can be read as this shape, in the trace's order."""
-        entries = {entry.name: entry for entry, _ in self._index(shape).options if entry.name in self.free}
-        return list(entries.values())
+        return (self.free[name] for name in self._sketches(shape).rows if name in self.free)
 
     def nearest(self, predicted: Array, count: int) -> list[TraceEntry]:
         """The free entries whose sketches are most like the prediction's."""
-        index = self._index(predicted.shape)
         found: dict[str, TraceEntry] = {}
-        likeness = _likeness(index.sketches, predicted) if index.options else np.zeros(0)
-        for row in np.argsort(-likeness, kind="stable"):
-            entry = index.options[row][0]
-            if entry.name in self.free:
-                found[entry.name] = entry
+        for name in self._sketches(predicted.shape).ranked(predicted):
+            if name in self.free:
+                found[name] = self.free[name]
             if len(found) == count:
                 break
         return list(found.values())
 
     def resembles(self, entry: TraceEntry, predicted: Array) -> bool:
         """A quick test for a free entry. One that fails it fits poorly."""
-        index = self._index(predicted.shape)
-        rows = [row for row, (other, _) in enumerate(index.options) if other is entry]
-        return bool(rows) and bool((_likeness(index.sketches[rows], predicted) > _ALIKE).any())
+        return self._sketches(predicted.shape).likeness(entry.name, predicted) > _ALIKE
 
     def fits(self, entry: TraceEntry, tensor: str, predicted: Array) -> list[Fit]:
         """One for each layout, the likeliest first."""
@@ -130,12 +115,14 @@ class Pool:
                 return Fit(entry, layout, gained, ceiling, same_shape, values, without_gain)
         return Fit(entry, layout, score, ceiling, same_shape, values)
 
-    def _index(self, shape: Shape) -> _Index:
-        if shape not in self._indexes:
-            options = [(entry, layout) for entry in self.free.values() for layout in self.layouts(entry, shape)]
-            sketches = [_sketch(layout.restore(self.stored(entry), shape).as_operand()) for entry, layout in options]
-            self._indexes[shape] = _Index(options, np.array(sketches))
-        return self._indexes[shape]
+    def _sketches(self, shape: Shape) -> Sketches:
+        if shape not in self._by_shape:
+            self._by_shape[shape] = Sketches(
+                (entry.name, layout.restore(self.stored(entry), shape).as_operand())
+                for entry in self.free.values()
+                for layout in self.layouts(entry, shape)
+            )
+        return self._by_shape[shape]
 
 
 def _ratio(signal: float, noise: float) -> float:
@@ -158,30 +145,3 @@ def _gain(wanted: Array, actual: Array, axis: int | None) -> Array | None:
     others = tuple(other for other in range(wanted.ndim) if other != axis)
     signal = (wanted * wanted).sum(others, keepdims=True)
     return np.asarray(np.maximum((wanted * actual).sum(others, keepdims=True), 0) / np.where(signal > 0, signal, 1))
-
-
-def _picks(values: Array) -> Array:
-    """The same places of every tensor of one size."""
-    flat = values.ravel()
-    if flat.size <= _SKETCH_VALUES:
-        return flat
-    return np.asarray(flat[(np.arange(_SKETCH_VALUES) * 0.6180339887498949 % 1 * flat.size).astype(np.intp)])
-
-
-def _sketch(values: Array) -> Array:
-    """Compressed, so that outliers and gains do not rule it."""
-    picks = _picks(values)
-    picks = np.where(np.abs(picks) < 1e30, picks, 0)
-    return np.asarray(np.sign(picks) * np.sqrt(np.abs(picks)), np.float32)
-
-
-def _likeness(sketches: Array, predicted: Array) -> Array:
-    """Each sketch's correlation with a prediction's; 1 if that is constant. Devices hold masks in their own ways."""
-    unmasked = _picks(predicted) > _MASKED
-    wanted = _sketch(predicted).astype(np.float64)
-    if unmasked.any() and not unmasked.all():
-        sketches, wanted = sketches[:, unmasked], wanted[unmasked]
-    if not wanted.size or not power(wanted := wanted - wanted.mean()):
-        return np.ones(len(sketches))
-    spread = np.sqrt(sketches.var(axis=1, dtype=np.float64) * wanted.size * power(wanted))
-    return np.asarray(np.einsum("ij,j->i", sketches, wanted) / np.where(spread > 0, spread, 1))

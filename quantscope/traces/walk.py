@@ -115,7 +115,7 @@ class Walk:
         return False
 
     def _search(self, tensor: str, predicted: Array) -> None:
-        candidates = self._pool.candidates(predicted.shape)
+        candidates = list(self._pool.candidates(predicted.shape))
         if not candidates:
             return
         later = [entry for entry in candidates if self._is_ordered and self._places[entry.name] > self._last_place]
@@ -196,7 +196,7 @@ class Walk:
         scores = {}
         for name in (name for layer in self._forecast.successors(tensor, _SUCCESSORS) for name in layer.outputs):
             named = [claim.entry for claim in self._claims.get(name, ())]
-            if not (named or self._pool.candidates(self._network.shapes[name])) or (result := ahead(name)) is None:
+            if not (named or any(self._pool.candidates(self._network.shapes[name]))) or (result := ahead(name)) is None:
                 continue
             entries = [entry for entry in named or self._pool.nearest(result, 3) if entry is not taken][:2]
             entries = entries[:1] + [entry for entry in entries[1:] if self._pool.resembles(entry, result)]

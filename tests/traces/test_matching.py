@@ -122,7 +122,7 @@ def test_a_layer_without_its_bias_is_not_passed_off_as_the_tensor_before_the_bia
 
 def test_a_multiple_of_a_tensor_is_not_taken_for_it(tmp_path):
     text = (
-        "m (float[N, 256] x) => (float[N, 256] y) { a = Tanh(x)  half = Mul(a, k)  b = Identity(a)  y = Sub(b, half) }"
+        "m (float[N, 256] x) => (float[N, 256] y) { a = Tanh(x)  half = Mul(a, k)  b = Identity(a)  y = Add(b, half) }"
     )
     model, samples = save_model(tmp_path, text, k=0.5), normal(2, 256)
     dump = run_board(model, samples, ("a", "half", "b", "y"))
