@@ -93,12 +93,25 @@ def _unchanged(trials: Trials) -> Outcome:
 
 
 def _surest_fix(suspect: Suspect, applied: Mapping[FindingKind, Fix], trials: Trials) -> Fix | None:
-    """The last fix that the scheme accepts, and that leaves the suspect's tensors finite."""
-    for fix in reversed(suspect.fixes):
+    """The last fix that the scheme accepts, and that leaves the suspect's tensors finite.
+
+    A repair of the whole scheme also reaches layers that were too mild to be suspects. It is taken instead if it
+    repairs a whole output that the last fix leaves damaged.
+    """
+
+    def works(fix: Fix) -> Outcome | None:
         outcome = trials.outcome([*applied.values(), fix])
-        if outcome and outcome.failed.isdisjoint(suspect.watched):
+        return outcome if outcome and outcome.failed.isdisjoint(suspect.watched) else None
+
+    surest = next(filter(works, reversed(suspect.fixes)), None)
+    if surest is None or suspect.kind != "channel_imbalance" or not (reached := works(surest)):
+        return surest
+    if all(figure >= THRESHOLDS_DB["whole"][0] for view, figure in reached.figures.items() if view.kind == "whole"):
+        return surest
+    for fix in (fix for fix in suspect.fixes if "layers" not in fix):
+        if (outcome := works(fix)) and any(gain.view.kind == "whole" for gain in gains(reached, outcome)):
             return fix
-    return None
+    return surest
 
 
 def _does_damage(suspect: Suspect, applied: Mapping[FindingKind, Fix], trials: Trials) -> bool:

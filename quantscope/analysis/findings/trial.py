@@ -19,7 +19,7 @@ from quantscope.quant.qdq import lower_to_qdq
 
 # For each view of an output: the SQNR under which it counts as damaged, and the gain that counts as a repair.
 # A single slice or the median value is noisier than the whole tensor, so more is asked of them.
-THRESHOLDS_DB = {"whole": (25.0, 3.0), "slice": (12.0, 6.0), "median": (15.0, 6.0)}
+THRESHOLDS_DB = {"whole": (25.0, 3.0), "slice": (12.0, 10.0), "median": (15.0, 6.0)}
 # Figures are held within these, so that NaN is merely the worst, and gains far past "good" do not count.
 _WORST_DB, _BEST_DB = -20.0, 100.0
 # A slice is judged on this many values, or on fewer where a small trial gives it one a sample.
