@@ -4,6 +4,7 @@ Comparing with the baseline would lose every tensor after a fault. This way only
 is placed by its successors: the right entry, fed to them, gives tensors that the trace also holds.
 """
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -96,9 +97,25 @@ class Walk:
         fit = next((fit for fit in fits if fit.has_same_shape), fits[0])
         if matched_by != "map" and not _is_sure(fit) and self._hand_on(tensor, fit, predicted):
             return
+        if fit.score < _LIKELY_DB and tensor in self._network.layer_of:
+            fit = self._layout_of_misfit(tensor, fit, predicted[tensor])
         self._record(tensor, fit, matched_by)
         if tensor in self._network.layer_of:
             self._settle(tensor, fit, predicted[tensor])
+
+    def _layout_of_misfit(self, tensor: str, fit: Fit, predicted: Array) -> Fit:
+        """A faulty tensor's values do not show its layout. Its successors do, or else the device's habit."""
+        fits = self._pool.fits(fit.entry, tensor, predicted)
+        if len(fits) == 1:
+            return fit
+        supports = [sum(self._support(tensor, self._finite(one.values, predicted), fit.entry).values()) for one in fits]
+        habit = Counter(
+            match.layout.order
+            for name, match in self.matches.items()
+            if match.layout and len(self._pool.layouts(match.entry, self._network.shapes[name])) > 1
+        )
+        best = [one for one, support in zip(fits, supports, strict=True) if support > max(supports) - _CLEAR_DB]
+        return max(best, key=lambda one: (one.layout == fit.layout and fit.score > 3, habit[one.layout.order]))
 
     def _hand_on(self, tensor: str, fit: Fit, predicted: Mapping[str, Array]) -> bool:
         """Some compilers name a fused layer after its first part. Then the entry is a later tensor's."""
