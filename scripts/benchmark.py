@@ -20,6 +20,7 @@ SECTIONS = {
     "nodes": "time at ten times the nodes",
     "large": "memory for ViT-base with three schemes",
     "engine": "the TVM engine's time for a sample and for a compile, against onnxruntime in fp32",
+    "sensitivity": "ranking ResNet-18's layers, against plain fp32 passes",
 }
 
 
