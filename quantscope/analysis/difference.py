@@ -7,7 +7,7 @@ from functools import partial
 from quantscope.core.comparison_results import Change
 from quantscope.core.metric_result import MetricResult
 from quantscope.core.results import Row, Run
-from quantscope.core.signoff_results import WORST_FIRST
+from quantscope.core.signoff_results import WORST_FIRST, RuleResult
 from quantscope.metrics.intervals import Interval
 from quantscope.metrics.signoff.tensor_rules import BROKEN
 
@@ -33,6 +33,7 @@ def run_changes(name: str, old: Run, new: Run, paired: Mapping[str, Interval], l
         is_worse = after < before and old.verdict is not None
         texts: dict[str, str] = {"old": old.verdict or "no rules", "new": new.verdict or "no rules"}
         yield change(kind="verdict", subject="sign-off", **texts, regression=is_worse)
+    yield from _rule_changes(name, old.rules, new.rules)
     for metric, result in old.metrics.items():
         yield from _metric_change(name, metric, result, new.metrics.get(metric), paired.get(metric), limits)
     yield from _row_changes(name, old.outputs, new.outputs, limits, is_output=True, gates=True)
@@ -51,6 +52,14 @@ def run_changes(name: str, old: Run, new: Run, paired: Mapping[str, Interval], l
             new=f"{new.cost:.3f}",
             delta=new.cost - old.cost,
         )
+
+
+def _rule_changes(run: str, old: Sequence[RuleResult], new: Sequence[RuleResult]) -> Iterator[Change]:
+    """A run that already fails one rule has no worse verdict to show that it now fails another."""
+    was, now = ({f"{one.subject} {one.key} {one.limit:g}": one.verdict for one in rules} for rules in (old, new))
+    for rule in (rule for rule in was if rule in now and was[rule] != now[rule]):
+        is_worse = WORST_FIRST.index(now[rule]) < WORST_FIRST.index(was[rule])
+        yield Change(run=run, kind="rule", subject=rule, old=was[rule], new=now[rule], regression=is_worse)
 
 
 def _metric_change(

@@ -26,6 +26,8 @@ def verify_command(
         typer.echo(printable(f"{check.status:8}{check.role:{width}}  {check.path}{count}"))
         for name in check.differing[:_NAMED_FILES]:
             typer.echo(printable(f"{'':{width + 12}}{name}"))
+    for note in verification.notes:
+        typer.echo(printable(f"Note: {note}"))
     if verification.ok:
         typer.echo(f"All {len(verification.checks)} hashes match.")
         return

@@ -9,7 +9,7 @@ class Change(Record):
     """One figure or fact of one run, as text for people and, where it is a number, as `delta`: new minus old."""
 
     run: str
-    kind: Literal["run", "verdict", "metric", "output", "layer", "finding", "cost"]
+    kind: Literal["run", "verdict", "rule", "metric", "output", "layer", "finding", "cost"]
     subject: str
     old: str
     new: str

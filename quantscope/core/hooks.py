@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import importlib.util
 import os
 import sys
 import sysconfig
@@ -102,11 +103,21 @@ def _watch_reads() -> None:
             return
         name, _, flags = arguments
         if not isinstance(name, int) and not flags & os.O_WRONLY:
-            path = Path(os.fsdecode(name)).absolute()
+            path = _source_of(Path(os.fsdecode(name)).absolute())
             if path.is_file() and not any(map(path.is_relative_to, libraries)):
                 _read.setdefault(folder, {})[path] = stamp(path)
 
     sys.addaudithook(note)
+
+
+def _source_of(path: Path) -> Path:
+    """An import opens only the compiled module, if there is one."""
+    is_cached_module = path.name.endswith(".pyc") and f".{sys.implementation.cache_tag}." in path.name
+    is_in_cache = path.parent.name == "__pycache__" or (sys.pycache_prefix and path.is_relative_to(sys.pycache_prefix))
+    if not (is_cached_module and is_in_cache):
+        return path
+    plain = path.with_name(f"{path.name.partition('.')[0]}.{sys.implementation.cache_tag}.pyc")
+    return Path(importlib.util.source_from_cache(plain))
 
 
 def _load_module(file: Path, source: bytes) -> ModuleType:

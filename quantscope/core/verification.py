@@ -16,7 +16,10 @@ class Check(Record):
 
 
 class Verification(Record):
+    """`notes` are what a reader should know though the hashes match."""
+
     format: Literal["quantscope-verification"] = "quantscope-verification"
     version: Literal[1] = 1
     ok: bool
     checks: list[Check]
+    notes: list[str] = []

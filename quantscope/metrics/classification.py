@@ -21,6 +21,7 @@ from quantscope.metrics.metric import (
 
 # A record's columns. RANK counts the classes ahead of the label. CLASSES is 0 where the prediction is a bare id.
 RANK, LABEL, PREDICTED, CLASSES = range(4)
+_SAMPLES_TO_SHOW_A_CONSTANT = 20
 
 
 def class_scores(prediction: Any) -> Array | None:
@@ -130,7 +131,7 @@ class MacroF1(Classification):
         answered = weighted_totals(table, predicted, ones, len(classes))
         return lambda weights: mean_of_ratios(2 * correct(weights), labelled(weights) + answered(weights))
 
-    def unseen_change(self, baseline: Table) -> float:
+    def unseen_change(self, run: Table, baseline: Table) -> float:
         return 1 / baseline.samples
 
 
@@ -151,6 +152,12 @@ class Agreement(Metric):
 
     def hits(self, table: Table) -> Array:
         return np.asarray(table.rows[:, RANK] == 0)
+
+    def near_chance(self, table: Table) -> str | None:
+        answers = np.unique(table.rows[:, LABEL])
+        if len(answers) == 1 and table.samples >= _SAMPLES_TO_SHOW_A_CONSTANT:
+            return f"it answers class {int(answers[0])} for all {table.samples} samples, so a constant would agree"
+        return None
 
     def statistic(self, table: Table) -> Statistic:
         return lambda weights: weights @ self.hits(table) / weights.sum(axis=1)

@@ -10,10 +10,39 @@ from quantscope.core.errors import InputError
 from quantscope.core.hooks import call_hook, load_hook, user_code
 from quantscope.core.sample import Sample
 from quantscope.metrics.intervals import Statistic
-from quantscope.metrics.metric import Metric, NonFinite, Record, ScoreError, Table, as_numbers, overflowed
+from quantscope.metrics.metric import (
+    Metric,
+    NonFinite,
+    Record,
+    ScoreError,
+    Table,
+    as_numbers,
+    overflowed,
+    step_of_coarse_results,
+)
 
 
-class CustomMetric(Metric):
+class MeanScore(Metric):
+    """The mean of one saved score a sample. It takes none of the user's code."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def record(self, prediction: Any, baseline_prediction: Any, sample: Sample) -> Record:
+        raise TypeError(f"{self.name} was restored from saved scores, and cannot score a sample")
+
+    def hits(self, table: Table) -> Array | None:
+        # A mean of zeros and ones is a proportion, for which a bootstrap would be too sure of itself.
+        return np.asarray(table.rows[:, 0] == 1) if np.isin(table.rows, (0, 1)).all() else None
+
+    def statistic(self, table: Table) -> Statistic:
+        return lambda weights: (weights * table.rows[:, 0]).sum(axis=1) / weights.sum(axis=1)
+
+    def unseen_change(self, run: Table, baseline: Table) -> float:
+        return step_of_coarse_results(self, run, baseline)
+
+
+class CustomMetric(MeanScore):
     """The class has `name`, `direction`, `unit` and `score`, and may have `aggregate` and `needs_labels`.
 
     A record has one row for each number that `score` returns, so that its width does not depend on the hook.
@@ -53,17 +82,14 @@ class CustomMetric(Metric):
         return np.where(np.isfinite(numbers), numbers, np.nan)
 
     def hits(self, table: Table) -> Array | None:
-        # A mean of zeros and ones is a proportion, for which a bootstrap would be too sure of itself.
-        if self._aggregate is None and np.isin(table.rows, (0, 1)).all():
-            return np.asarray(table.rows[:, 0] == 1)
-        return None
+        return super().hits(table) if self._aggregate is None else None
 
     def statistic(self, table: Table) -> Statistic:
         if len(set(np.bincount(table.owners).tolist())) > 1:
             raise InputError(f"The metric {self._reference} must return equally many numbers for every sample.")
         scores = table.rows.reshape(table.samples, -1)
         if (aggregate := self._aggregate) is None:
-            return lambda weights: (weights * scores[:, 0]).sum(axis=1) / weights.sum(axis=1)
+            return super().statistic(table)
 
         def figure(weights: Array) -> Array:
             with user_code(self._reference, "in aggregate"), np.errstate(divide="ignore", invalid="ignore"):

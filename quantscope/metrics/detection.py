@@ -70,6 +70,9 @@ class MeanAveragePrecision(Metric):
     def resamples(self, samples: int) -> int:
         return int(np.clip(2_000_000 // samples, 200, 1000))
 
+    def unseen_change(self, run: Table, baseline: Table) -> float:
+        return 1 / baseline.samples
+
     def near_chance(self, table: Table) -> str | None:
         value = self.value(table)
         if value is not None and value < (0.04 if self.name == "map50" else 0.02):

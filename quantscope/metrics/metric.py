@@ -14,6 +14,8 @@ from quantscope.core.arrays import Array
 from quantscope.core.sample import Sample
 from quantscope.metrics.intervals import Statistic
 
+_FEW_LEVELS = 10
+
 Record = Array
 """One sample's result: float64, [rows, columns]. A sample whose prediction is not finite has a NaN in it."""
 
@@ -85,13 +87,34 @@ class Metric(ABC):
     def resamples(self, samples: int) -> int:
         return 2000 if samples <= 10_000 else 1000
 
-    def unseen_change(self, baseline: Table) -> float:
+    def unseen_change(self, run: Table, baseline: Table) -> float:
         """How far one more sample could move a figure of all-or-nothing results, which no resample shows."""
         return 0.0
 
     def near_chance(self, table: Table) -> str | None:
         """The evidence that a model does no better than guessing, as the end of a sentence about it."""
         return None
+
+
+def step_of_coarse_results(metric: Metric, run: Table, baseline: Table) -> float:
+    """`unseen_change` for a metric whose results may or may not be all-or-nothing, with equally many rows a sample.
+
+    They are if most samples score just as in the baseline, or if there are few levels, as for 0 and 100. The step
+    is then that of trading the best sample for the worst. If all are alike, it is the whole figure's share, or 1's.
+    """
+    ours, theirs = (table.rows.reshape(table.samples, -1) for table in (run, baseline))
+    is_mostly_equal = ours.shape == theirs.shape and (ours == theirs).all(axis=1).mean() >= 0.5
+    if not is_mostly_equal and any(len(np.unique(column)) > _FEW_LEVELS for column in ours.T):
+        return 0.0
+    figures = []
+    for table, scores in ((run, ours), (baseline, theirs)):
+        extremes = np.unique([scores.argmin(axis=0), scores.argmax(axis=0)])
+        weights = np.ones((1 + len(extremes), table.samples))
+        weights[1 + np.arange(len(extremes)), extremes] = 2
+        value, *doubled = metric.statistic(table)(weights).tolist()
+        spread = float(np.ptp(doubled))
+        figures.append(spread if spread > 1e-12 * abs(value) else (abs(value) or 1.0) / table.samples)
+    return max(figures)
 
 
 def as_numbers(value: Any, role: str) -> Array:

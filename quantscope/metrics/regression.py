@@ -7,7 +7,7 @@ import numpy as np
 from quantscope.core.arrays import Array
 from quantscope.core.sample import Sample
 from quantscope.metrics.intervals import Statistic
-from quantscope.metrics.metric import Metric, NonFinite, Record, ScoreError, Table, as_numbers
+from quantscope.metrics.metric import Metric, NonFinite, Record, ScoreError, Table, as_numbers, step_of_coarse_results
 
 # A record's columns: the number of elements, the sums of their errors, and the label's mean and variance.
 COUNT, ABSOLUTE, SQUARED, MEAN, VARIANCE = range(5)
@@ -68,6 +68,9 @@ class MeanError(Metric):
         return lambda weights: (
             ((weights * table.rows[:, column]).sum(axis=1) / (weights * table.rows[:, COUNT]).sum(axis=1)) ** power
         )
+
+    def unseen_change(self, run: Table, baseline: Table) -> float:
+        return step_of_coarse_results(self, run, baseline)
 
     def near_chance(self, table: Table) -> str | None:
         counts, means = table.rows[:, COUNT], table.rows[:, MEAN]

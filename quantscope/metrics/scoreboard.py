@@ -90,11 +90,16 @@ class Scoreboard:
         k: float = 1.0,
         confidence: float = 0.95,
         seed: int = 0,
+        widened: bool = True,
     ) -> Interval | None:
-        """The paired interval for `run - k * baseline`, with k of 0 or more; None where either is undefined."""
+        """The paired interval for `run - k * baseline`, with k of 0 or more; None where either is undefined.
+
+        Unless `widened`, a bootstrap's is left without its allowance for changes that no sample showed.
+        """
         if not records:
             return None
-        return self._interval(self.metrics[name], *_pair(records, baseline_records, name), k, confidence, seed)
+        tables = _pair(records, baseline_records, name)
+        return self._interval(self.metrics[name], *tables, k, confidence, seed, widened)
 
     def near_chance(self, baseline_records: Records) -> str | None:
         """A warning, if the baseline is too poor for a change from it to mean anything."""
@@ -142,7 +147,7 @@ class Scoreboard:
         return {metric.record_kind: name for name, metric in sorted(self.metrics.items())}
 
     def _interval(
-        self, metric: Metric, run: Table, baseline: Table, k: float, confidence: float, seed: int
+        self, metric: Metric, run: Table, baseline: Table, k: float, confidence: float, seed: int, widened: bool = True
     ) -> Interval | None:
         hits, baseline_hits = metric.hits(run), metric.hits(baseline)
         if hits is not None and baseline_hits is not None:
@@ -159,7 +164,9 @@ class Scoreboard:
         if (span := intervals.bootstrap_interval(estimate, resampled, run.samples, confidence)) is None:
             return None
         # With none seen in a sample, this many are still within the confidence (the rule of three, two-sided).
-        floor = -math.log((1 - confidence) / 2) * metric.unseen_change(baseline)
+        # A baseline that is undefined has no step to go by, and matters only where k is not 0.
+        step = metric.unseen_change(run, run if baseline.nonfinite else baseline) if widened else 0.0
+        floor = -math.log((1 - confidence) / 2) * step
         low, high = min(span[0], estimate - floor), max(span[1], estimate + floor)
         least, most = metric.bounds
         return (max(low, least - k * most), min(high, most - k * least)) if k else (max(low, least), min(high, most))

@@ -10,6 +10,8 @@ from quantscope.analysis.difference import Limits, run_changes
 from quantscope.core.comparison_results import Change, Difference
 from quantscope.core.errors import InputError, nearest
 from quantscope.core.results import Report
+from quantscope.core.signoff_results import WORST_FIRST
+from quantscope.metrics.custom import MeanScore
 from quantscope.metrics.intervals import Interval, tango
 from quantscope.metrics.scoreboard import BUILT_IN, Scoreboard
 from quantscope.metrics.signoff.paired import Paired
@@ -38,6 +40,9 @@ def diff_results(
         if not is_paired:
             context.append(f"{name} ran on other samples, so its figures differ by chance too, and are not paired.")
         intervals = _paired_intervals(old, before, new, after) if is_paired else {}
+        both = [metric for metric in old.report.runs[before].metrics if metric in new.report.runs[after].metrics]
+        if is_paired and limits.max_drop is None and (unpaired := [one for one in both if one not in intervals]):
+            context.append(f"{name}: {', '.join(unpaired)} is not paired, so only a large fall shows. Use --max-drop.")
         changes += run_changes(name, old.report.runs[before], new.report.runs[after], intervals, limits)
     if not pairs:
         gone = [name for name in old.report.runs if name not in matched]
@@ -46,6 +51,8 @@ def diff_results(
             Change(run=one, kind="run", subject=one, old="present", new="absent", regression=True) for one in gone
         ]
         changes += [Change(run=one, kind="run", subject=one, old="absent", new="present") for one in added]
+        if not any(change.kind == "verdict" and change.regression for change in changes):
+            changes += _worse_verdict(old.report, new.report)
     changes.sort(key=lambda change: (not change.regression, change.kind == "layer"))
     difference = Difference(regression=any(change.regression for change in changes), context=context, changes=changes)
     with staged(output) as stage:
@@ -53,6 +60,15 @@ def diff_results(
             write_json(stage / "diff.json", difference.model_dump(mode="json"))
             write_text(stage / "diff.md", diff_markdown(difference))
     return difference
+
+
+def _worse_verdict(old: Report, new: Report) -> Iterator[Change]:
+    """The whole verdict can fall though no run's does: by a run that is new, or that newly decides."""
+    if old.verdict and new.verdict and WORST_FIRST.index(new.verdict) < WORST_FIRST.index(old.verdict):
+        cause = next(name for name, run in new.runs.items() if run.gating and run.verdict == new.verdict)
+        yield Change(
+            run=cause, kind="verdict", subject="of the whole result", old=old.verdict, new=new.verdict, regression=True
+        )
 
 
 def _match_runs(old: Report, new: Report, pairs: Mapping[str, str]) -> dict[str, str]:
@@ -91,16 +107,15 @@ def _samples(result: Result, run: str) -> tuple[Any, ...]:
 
 
 def _paired_intervals(old: Result, before: str, new: Result, after: str) -> dict[str, Interval]:
-    """Built-in metrics only, since a user's own would mean running code that a result names."""
     records, measured = [], []
     for result, run in ((old, before), (new, after)):
-        scoreboard = Scoreboard([name for name in result.report.runs[run].metrics if name in BUILT_IN])
+        scoreboard = _scoreboard(result, run)
         records.append(Paired.from_details(result.details, run, scoreboard))
         measured.append(scoreboard.metrics)
     earlier, later = records
     if earlier is None or later is None or len(earlier.run) != len(later.run):
         return {}
-    intervals = {}
+    intervals, seed = {}, new.report.config["seed"]
     for name in (name for name in measured[0] if name in measured[1]):
         confidence, metric = new.report.runs[after].metrics[name].confidence, scoreboard.metrics[name]
         hits, earlier_hits = map(metric.hits, Paired(later.run, earlier.run).tables(name))
@@ -108,9 +123,23 @@ def _paired_intervals(old: Result, before: str, new: Result, after: str) -> dict
             outcomes = (hits & earlier_hits, hits & ~earlier_hits, ~hits & earlier_hits, ~hits & ~earlier_hits)
             both, new_only, old_only, neither = (int(outcome.sum()) for outcome in outcomes)
             intervals[name] = tango(both, new_only, old_only, neither, confidence)
-        elif interval := scoreboard.interval(name, later.run, earlier.run, 1.0, confidence, new.report.config["seed"]):
+        # Not widened: the allowance for unseen changes guards a pass, and here it would hide a fall.
+        elif interval := scoreboard.interval(name, later.run, earlier.run, 1.0, confidence, seed, widened=False):
             intervals[name] = interval
     return intervals
+
+
+def _scoreboard(result: Result, run: str) -> Scoreboard:
+    """No code that a result names is run, so of a user's own metrics it has only those that are plain means."""
+    measured = result.report.runs[run].metrics
+    scoreboard = Scoreboard([name for name in measured if name in BUILT_IN])
+    for name, figure in measured.items():
+        scores = result.details.get(f"{run}/metrics/{name}.rows")
+        if name in BUILT_IN or scores is None or figure.value is None or len(scores) != figure.samples:
+            continue
+        if math.isclose(scores.mean(), figure.value, rel_tol=1e-9):
+            scoreboard.metrics[name] = MeanScore(name)
+    return scoreboard
 
 
 def _changed_inputs(old: Report, new: Report) -> Iterator[str]:

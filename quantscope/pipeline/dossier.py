@@ -6,18 +6,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from quantscope.core.arrays import Array
-from quantscope.core.config.root import Config
 from quantscope.core.outline import LayerNames, Outline
 from quantscope.core.results import Report
 from quantscope.core.signoff_results import Digest, Evidence, TargetFacts
-from quantscope.core.target import Target
 from quantscope.data import Dataset
 from quantscope.metrics import Scoreboard
 from quantscope.metrics.signoff.paired import Paired, limited_to
 from quantscope.metrics.signoff.shifts import find_shifts
 from quantscope.metrics.signoff.verdict import check_signoff, judge
 from quantscope.model.network import Network
-from quantscope.pipeline.evidence import hash_inputs
+from quantscope.pipeline.evidence import hash_inputs, with_indirect_inputs
 from quantscope.pipeline.flips import describe_shifts
 from quantscope.pipeline.study import Study
 from quantscope.quant.settings import names_of
@@ -28,8 +26,7 @@ from quantscope.report.save import RunLog, write_result
 
 @dataclass(frozen=True, eq=False)
 class Dossier:
-    config: Config
-    target: Target
+    study: Study
     scoreboard: Scoreboard
     outline: Outline
     inputs: list[Digest]
@@ -43,6 +40,7 @@ class Dossier:
 
         `encodings` is the text of `encodings.json`.
         """
+        config = self.study.config
         details = {**details, **self.outline.to_arrays()}
         runs = dict(report.runs)
         for name, dataset in datasets.items():
@@ -50,7 +48,7 @@ class Dossier:
             paired = Paired.from_details(details, name, scoreboard)
             samples = details[f"{name}/samples" if f"{name}/samples" in details else "samples"] if paired else None
             if paired and samples is not None and (shifts := find_shifts(scoreboard, paired, samples.tolist())):
-                shifts, pictures = describe_shifts(shifts, dataset, self.config.thumbnails)
+                shifts, pictures = describe_shifts(shifts, dataset, config.thumbnails)
                 runs[name] = runs[name].model_copy(update={"shifts": shifts})
                 details |= {f"{name}/thumbnails/{index}": picture for index, picture in pictures.items()}
         evidence = Evidence(
@@ -58,11 +56,11 @@ class Dossier:
             config_sha256=values_sha256(report.config),
             encodings_sha256=None if encodings is None else hashlib.sha256(encodings.encode()).hexdigest(),
         )
-        target = TargetFacts(**self.target.model_dump(include=set(TargetFacts.model_fields)))
+        target = TargetFacts(**self.study.target.model_dump(include=set(TargetFacts.model_fields)))
         report = report.model_copy(update={"runs": runs, "evidence": evidence, "target": target})
-        if self.config.signoff:
-            report = judge(report, details, self.config.signoff, self.scoreboard, self.config.seed)
-        return Result(report, details, self.checksums)
+        if config.signoff:
+            report = judge(report, details, config.signoff, self.scoreboard, config.seed)
+        return Result(report, details, with_indirect_inputs(self.checksums, self.study, self.inputs))
 
     def save(self, stage: Path, result: Result, encodings: str | None, log: RunLog) -> None:
         if encodings is not None:
@@ -79,7 +77,7 @@ def open_dossier(study: Study, scoreboard: Scoreboard, output: Path | None, conf
     inputs, checksums = hash_inputs(study, output)
     if config_file:
         checksums = checksums.model_copy(update={"config_file": hash_config_file(config_file)})
-    return Dossier(config, study.target, scoreboard, outline, inputs, checksums, output)
+    return Dossier(study, scoreboard, outline, inputs, checksums, output)
 
 
 def _outline(network: Network) -> Outline:

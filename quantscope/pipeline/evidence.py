@@ -1,12 +1,15 @@
 """SHA-256 digests of all that a result depends on."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from quantscope.core.config.data import Source
+from quantscope.core.config.document import read_document
 from quantscope.core.config.root import Config
-from quantscope.core.hooks import hook_file
+from quantscope.core.files import FileHashes, stamp
+from quantscope.core.hooks import files_read, hook_file
 from quantscope.core.signoff_results import Digest
 from quantscope.core.target import builtin_targets
 from quantscope.data.folders import list_files
@@ -29,7 +32,38 @@ def hash_inputs(study: Study, output: Path | None) -> tuple[list[Digest], Checks
     for role, path in _named_paths(config):
         inside = _files_in(path, output) if path.is_dir() else [path]
         files.setdefault(role, []).extend(inside)
+    digests, listings = _digests(files, hashes)
+    return digests, Checksums(listings=listings)
 
+
+def with_indirect_inputs(checksums: Checksums, study: Study, inputs: Sequence[Digest]) -> Checksums:
+    """Call it once the hooks have run. What they read depends on the process, so it stays out of the report."""
+    config, known = study.config, {Path(digest.path) for digest in inputs}
+    for digest in inputs:
+        known.update(Path(digest.path) / name for name in checksums.listings.get(digest.sha256, ()))
+    sources = [source for source in (config.data.eval, config.data.calibration) if isinstance(source, Source)]
+    hooks = [config.postprocess, *config.metrics, *(hook for one in sources for hook in (one.python, one.preprocess))]
+    read = files_read(hook for hook in hooks if isinstance(hook, str) and ":" in hook)
+    # A file that has changed since it was read is the hook's own scratch, or from an earlier call in this process.
+    opened = {path for path, stamped in read.items() if stamp(path) == stamped}
+    files = {"read by a hook": sorted(path for path in opened - known if path.is_file())}
+    if checksums.config_file:
+        files |= {role: [path] for role, path in _map_files(Path(checksums.config_file.path), config)}
+    digests, listings = _digests(files, study.recall.hashes)
+    return checksums.model_copy(update={"indirect_inputs": digests, "listings": checksums.listings | listings})
+
+
+def _map_files(config_file: Path, config: Config) -> Iterator[tuple[str, Path]]:
+    """A trace's `map` file is read into the config, which then no longer names it."""
+    traces = read_document(config_file).values.get("traces") if config.traces else None
+    for name, trace in traces.items() if isinstance(traces, dict) else ():
+        written = trace.get("map") if isinstance(trace, dict) else None
+        if isinstance(written, str) and (path := config_file.parent / Path(written).expanduser()).is_file():
+            yield f"traces.{name}.map", path
+
+
+def _digests(files: Mapping[str, list[Path]], hashes: FileHashes) -> tuple[list[Digest], dict[str, dict[str, str]]]:
+    """By role, and the listing behind each digest of many files."""
     digests, listings = [], {}
     for role, paths in files.items():
         if len(paths) <= _LISTED_FILES:
@@ -39,7 +73,7 @@ def hash_inputs(study: Study, output: Path | None) -> tuple[list[Digest], Checks
         listing = {path.relative_to(folder).as_posix(): hashes[path] for path in sorted(paths)}
         digests.append(Digest(role=role, path=str(folder), sha256=listing_sha256(listing), files=len(listing)))
         listings[digests[-1].sha256] = listing
-    return digests, Checksums(listings=listings)
+    return digests, listings
 
 
 def _named_paths(config: Config) -> Iterator[tuple[str, Path]]:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from quantscope.core.config.document import read_document
 from quantscope.core.files import file_sha256
 from quantscope.core.results import Record
+from quantscope.core.signoff_results import Digest
 
 CHECKSUMS_FILE = "checksums.json"
 
@@ -23,12 +24,16 @@ class ConfigFile(Record):
 
 
 class Checksums(Record):
-    """`listings` give the files behind each folder's digest in the report, by that digest."""
+    """`listings` give the files behind each folder's digest in the report, by that digest.
+
+    `indirect_inputs` are those that the resolved config does not name: what hooks opened or imported, and map files.
+    """
 
     format: Literal["quantscope-checksums"] = "quantscope-checksums"
     version: Literal[1] = 1
     config_file: ConfigFile | None = None
     results: dict[str, str] = {}
+    indirect_inputs: list[Digest] = []
     listings: dict[str, dict[str, str]] = {}
 
 

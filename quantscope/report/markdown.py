@@ -19,7 +19,7 @@ def summary_markdown(report: Report) -> str:
     parts = [
         title,
         f"**{markdown_text(wording.headline(report))}**",
-        _bullets([*answers, *objections, *warnings]),
+        _bullets([*answers, *wording.partial_passes(report), *objections, *warnings]),
         _rules(report),
         _figures(report),
         *_findings(report),

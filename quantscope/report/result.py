@@ -84,7 +84,7 @@ def result_folder(path: Path) -> Path:
 def load_result(folder: Path) -> Result:
     """Only `report.json` must be there. Figures that changed since they were written are refused."""
     checksums = read_checksums(folder)
-    for name in (REPORT_FILE, DETAILS_FILE):
+    for name in (REPORT_FILE, DETAILS_FILE, RUN_FILE):
         recorded = checksums.results.get(name) if checksums else None
         if recorded and (folder / name).exists() and file_sha256(folder / name) != recorded:
             raise InputError(f"{folder / name} has changed since it was written. Restore it, or run eval again.")

@@ -3,6 +3,7 @@
 import csv
 import json
 import platform
+import re
 import time
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from quantscope.core.files import file_sha256
+from quantscope.core.plain import printable
 from quantscope.core.results import Report, Row
 from quantscope.core.shards import thread_count
 from quantscope.report.checksums import CHECKSUMS_FILE
@@ -21,7 +23,8 @@ from quantscope.report.page.render import render_page
 from quantscope.report.result import DETAILS_FILE, PAGE_FILE, REPORT_FILE, RUN_FILE, Result, RunFacts
 
 _PACKAGES = ("quantscope", "numpy", "onnx", "onnxruntime", "apache-tvm")
-_FORMULA_STARTS = ("=", "+", "-", "@")
+# Where lists are written with semicolons, as in most of Europe, a spreadsheet starts a new cell after each.
+_FORMULA_START = re.compile(r'(^|;)(?=[\s"]*[=+@-])')
 
 
 class RunLog:
@@ -84,4 +87,4 @@ def spreadsheet_cell(value: Any) -> Any:
     """A spreadsheet would run text that starts like a formula; an apostrophe before it keeps it text."""
     if isinstance(value, list):
         value = " | ".join(map(str, value))
-    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(_FORMULA_STARTS) else value
+    return _FORMULA_START.sub(r"\1'", printable(value)) if isinstance(value, str) else value

@@ -92,7 +92,24 @@ def headline(report: Report) -> str:
         return f"The evidence neither passes nor fails {subject}."
     has_intervals = any(rule.kind == "metric" for rule in report.runs[names[0]].rules)
     level = f", at {confidence_text(report)} confidence" if has_intervals else ""
-    return f"{subject} {'meets' if is_one else 'meet'} every rule{level}."
+    traces = ((name, report.runs[name].trace) for name in names if any(one.coverage for one in report.runs[name].rules))
+    against = "".join(
+        f" The tensors of {name} were compared with the trace {trace.reference}, not with {baseline_name(report)}."
+        for name, trace in traces
+        if trace and trace.reference
+    )
+    return f"{subject} {'meets' if is_one else 'meet'} every rule{level}.{against}"
+
+
+def partial_passes(report: Report) -> list[str]:
+    """The deciding runs' rules that passed on only some of the tensors that they select."""
+    runs: dict[str, list[str]] = {}
+    for name, run in report.runs.items():
+        for rule in run.rules if run.gating else ():
+            if rule.verdict == "pass" and (part := rule.coverage) and part.checked < part.selected:
+                text = f"“{rule_text(rule)}” could be checked on {part.checked:,} of {part.selected:,} tensors"
+                runs.setdefault(text, []).append(name)
+    return [f"{text} in {', '.join(names)}." for text, names in runs.items()]
 
 
 def obstacles(report: Report) -> list[str]:

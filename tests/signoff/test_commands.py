@@ -1,5 +1,6 @@
 import hashlib
 import json
+import py_compile
 import shutil
 import subprocess
 import sys
@@ -236,6 +237,54 @@ def test_diff_pairs_runs_and_notices_other_samples_and_a_lost_run(passing, tmp_p
         quantscope.diff(passing, tmp_path, pairs={"int8": "int9"})
 
 
+def test_diff_sees_a_new_run_that_fails(passing, tmp_path):
+    added = ["schemes.coarse={precision: int8, layers: [{match: x, range: [-200, 200]}]}"]
+    quantscope.evaluate(passing.parent / "config.yaml", output=tmp_path, overrides=added)
+    changes = quantscope.diff(passing, tmp_path).changes
+    assert [(one.run, one.kind, one.new) for one in changes if one.regression] == [("coarse", "verdict", "fail")]
+
+
+def test_diff_pairs_a_mean_of_ones_own_without_running_it(tmp_path, make_project):
+    (tmp_path / "hooks.py").write_text(
+        "class Rough:\n    name, direction, unit = 'rough', 'lower', ''\n"
+        "    def score(self, prediction, sample):\n"
+        "        return sample.index + len(set(prediction.ravel().tolist())) / -100 + prediction.max() / 1e6\n"
+    )
+    config = make_project(tmp_path, metrics=["top1", "hooks.py:Rough"])
+    quantscope.evaluate(config, output=tmp_path / "out")
+    (tmp_path / "hooks.py").unlink()
+    changes = quantscope.diff(tmp_path / "out", tmp_path / "out", pairs={"int16": "int8"}).changes
+    # The scores spread over hundreds, so only a paired interval can show a change of under 0.01.
+    assert [(one.regression, one.delta < 0.01) for one in changes if one.subject == "rough"] == [(True, True)]
+
+
+@pytest.mark.parametrize("name", ["held_samples.npy", "held_helper.py"])
+def test_verify_covers_what_a_hook_reads(tmp_path, name):
+    np.save(tmp_path / "held_samples.npy", normal(6, 1, 3, 8, 8))
+    (tmp_path / "held_helper.py").write_text("GAIN = 1\n")
+    py_compile.compile(tmp_path / "held_helper.py")
+    (tmp_path / "source.py").write_text(
+        "import pathlib, numpy, quantscope, held_helper\n"
+        "def load():\n"
+        "    inputs = numpy.load(pathlib.Path(__file__).with_name('held_samples.npy'))\n"
+        "    return [quantscope.Sample({'x': one * held_helper.GAIN}) for one in inputs]\n"
+    )
+    config = config_for(small_cnn(tmp_path), {"x": normal(4, 3, 8, 8)})
+    config["data"]["eval"] = {"python": f"{tmp_path}/source.py:load"}
+    quantscope.evaluate(config, output=tmp_path / "out")
+    del sys.modules["held_helper"]
+    assert mismatches(tmp_path / "out") == set()
+    (tmp_path / name).write_bytes((tmp_path / name).read_bytes() + b"\n")
+    assert mismatches(tmp_path / "out") == {("read by a hook", "changed")}
+
+
+def test_verify_says_when_the_verdict_is_not_by_the_configs_rules(result):
+    assert quantscope.verify(result).notes == []
+    quantscope.render(result, overrides=["signoff.rules.0.max_drop=0.5"])
+    (note,) = quantscope.verify(result).notes
+    assert "not by the rules in" in note
+
+
 def metric(value, higher_is_better=True):
     return {"m": MetricResult(value=value, delta=0, delta_ci=None, samples=9, higher_is_better=higher_is_better)}
 
@@ -271,3 +320,11 @@ FAULT = Finding(kind="clipping", severity="error", layer="a", message="")
 def test_what_counts_as_a_regression(old, new, interval, limits, regresses):
     changes = run_changes("r", old, new, {"m": interval} if interval else {}, Limits(**limits))
     assert any(change.regression for change in changes) == regresses
+
+
+def test_diff_sees_a_second_failed_rule_of_a_run_that_failed_already(result):
+    quantscope.render(result, overrides=["signoff.rules.0={metric: top1, min: 0.99}"])
+    old = quantscope.Report.model_validate_json((result / "report.json").read_bytes()).runs["int8"]
+    new = old.model_copy(update={"rules": [rule.model_copy(update={"verdict": "fail"}) for rule in old.rules]})
+    changes = run_changes("int8", old, new, {}, Limits())
+    assert [(one.kind, one.subject, one.regression) for one in changes] == [("rule", "* min_sqnr_db 15", True)]

@@ -181,3 +181,36 @@ def test_losing_classes_of_a_detector():
     )
     losses = find_shifts(scoreboard, Paired(run, baseline), [0]).classes
     assert [(one.id, one.baseline, one.value) for one in losses] == [(7, pytest.approx(1), 0)]
+
+
+OWN = "class M:\n    name, direction, unit = 'm', 'higher', ''\n    def score(self, prediction, sample): ...\n"
+POOLED = OWN + "    def aggregate(self, scores, weights): return weights @ scores[:, 0] / weights.sum()\n"
+
+
+@pytest.mark.parametrize(
+    ("hooks", "scores"), [(OWN, [100, 100, 100, 0]), (OWN, [100]), (POOLED, [1, 0]), (POOLED, [1])]
+)
+@pytest.mark.parametrize(("samples", "verdict"), [(120, "inconclusive"), (400, "pass")])
+def test_all_or_nothing_scores_that_never_differ_need_the_rule_of_three(tmp_path, hooks, scores, samples, verdict):
+    (tmp_path / "h.py").write_text(hooks)
+    records = [{"m": np.full((1, 1), float(score))} for score in np.resize(scores, samples)]
+    scoreboard = Scoreboard([f"{tmp_path}/h.py:M"])
+    result = judge_metric(scoreboard, Paired(records, records), "m", "max_drop", scores[0] / 100, 0.95, seed=0)
+    # 0.99 ** 368 is 2.5%: with fewer samples, a model that loses 1% may well lose none of them.
+    assert (result.verdict, result.samples_needed) == (verdict, None if samples > 368 else pytest.approx(368, rel=0.04))
+
+
+def test_whole_number_errors_that_never_differ_prove_little():
+    records = errors(np.resize([0.0, 1.0, 2.0], 120))
+    assert judge(Paired(records, records), "max_drop", 0.01, "mae").verdict == "inconclusive"
+
+
+def test_a_hundred_perfect_images_do_not_prove_a_perfect_detector():
+    box = {"bbox": [0, 0, 9, 9], "category_id": 1, "score": 0.9}
+    records = [{"map": Scoreboard(["map"]).metrics["map"].record([box], None, Sample({}, [box]))}] * 100
+    assert judge(Paired(records, records), "min", 0.99, "map").verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(("classes", "is_constant"), [([3] * 40, True), ([3] * 39 + [4], False)])
+def test_agreement_with_a_constant_baseline_proves_nothing(classes, is_constant):
+    assert bool(Scoreboard(["agreement"]).near_chance(answers(classes, classes, "agreement"))) == is_constant

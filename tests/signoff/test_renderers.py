@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import re
 import runpy
 from pathlib import Path
 from xml.etree import ElementTree
@@ -19,6 +20,7 @@ from quantscope.report.junit import junit_xml
 from quantscope.report.markdown import summary_markdown
 from quantscope.report.plain_text import markdown_table
 from quantscope.report.result import read_report
+from quantscope.report.save import spreadsheet_cell
 from quantscope.report.terminal import print_summary
 
 ROOT = Path(__file__).parents[2]
@@ -135,6 +137,46 @@ def test_the_config_schema_takes_short_forms():
         "signoff": {"runs": "t", "rules": [RULE]},
     }
     jsonschema.validate(config, schema("config"))
+
+
+@pytest.mark.parametrize("page", sorted((ROOT / "docs").glob("*.md")), ids=lambda path: path.name)
+def test_the_config_schema_takes_the_configs_in_the_docs(page):
+    """Most are a part of one. A block with other keys than a config's is a target's profile."""
+    whole = {"model": "m.onnx", "data": {"eval": {"arrays": "x.npz"}}, "schemes": {"s": {"precision": "int8"}}}
+    validator = jsonschema.Draft202012Validator(schema("config"))
+    for block in re.findall(r"```yaml\n(.*?)```", page.read_text(), re.DOTALL):
+        if isinstance(part := yaml.safe_load(block), dict) and part.keys() <= quantscope.Config.model_fields.keys():
+            validator.validate(whole | part)
+
+
+@pytest.mark.parametrize(
+    ("keys", "is_valid"),
+    [
+        ({"compare": None, "metrics": None, "traces": None}, True),
+        ({"schemes": {"s": {"precision": "int8", "smooth": True, "compile": {"passes": "FoldConstant"}}}}, True),
+        ({"signoff": {"rules": [{"outputs": "*", "min_cosine": 1}]}}, True),
+        ({"signoff": {"rules": [{"outputs": "*", "min_cosine": 99}]}}, False),
+        ({"signoff": {"rules": [{"metric": "top1", "min_relative": 0}]}}, False),
+        ({"signoff": {"rules": [{"metric": "top1", "max_drop": -0.01}]}}, False),
+    ],
+)
+def test_the_config_schema_knows_bounds_and_empty_sections(keys, is_valid):
+    config = yaml.safe_load((ROOT / "configs/quickstart.yaml").read_text()) | keys
+    assert jsonschema.Draft202012Validator(schema("config")).is_valid(config) == is_valid
+
+
+@pytest.mark.parametrize("delimiter", [",", ";"])
+def test_no_cell_is_a_formula_whichever_the_spreadsheets_separator(delimiter):
+    text = io.StringIO()
+    csv.writer(text).writerow(map(spreadsheet_cell, ["a", "a;=1+1", "b\n=2+2", 'c;"@x"', " -1", ["d", "e; +1"]]))
+    cells = [cell for line in csv.reader(text.getvalue().splitlines(), delimiter=delimiter) for cell in line]
+    assert not [cell for cell in cells if cell.strip(' "').startswith(("=", "+", "-", "@"))]
+
+
+def test_a_pass_says_what_it_does_not_cover():
+    result = judged({"board": device(row("c"), trace={"reference": "pc"})}, RULE)
+    assert "compared with the trace pc, not with fp32" in wording.headline(result)
+    assert "1 of 3 tensors in board" in wording.partial_passes(result)[0]
 
 
 def test_a_report_meets_its_schema(passing):

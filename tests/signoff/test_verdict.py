@@ -198,3 +198,14 @@ def test_a_rule_that_matches_nothing_is_an_error(rule, signoff, message):
 def test_a_section_that_could_mislead_is_refused(section, message):
     with pytest.raises(ValidationError, match=message):
         Signoff.model_validate(section)
+
+
+def test_a_trace_that_stops_short_passes_only_a_rule_on_what_it_holds():
+    trace = device(A, B, outputs=[], trace={"missing_outputs": ["c_out"]})
+    assert only_rule(trace, ALL).verdict == "inconclusive"
+    assert only_rule(trace, ALL | {"layers": "[ab]"}).verdict == "pass"
+
+
+def test_a_share_to_lose_is_not_taken_for_the_share_to_keep():
+    with pytest.raises(ValidationError, match=r"write 0\.99"):
+        Signoff.model_validate({"rules": [{"metric": "top1", "min_relative": 0.01}]})

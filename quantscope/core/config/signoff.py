@@ -52,6 +52,8 @@ class SignoffRule(Section):
     def _check_fraction(cls, value: float | None) -> float | None:
         if value is not None and value > 2:
             raise ValueError(f"this limit is a fraction of the baseline. For {value:g}%, write {value / 100:g}")
+        if value is not None and value <= 0.1:
+            raise ValueError(f"this limit is the share to keep. To lose at most {100 * value:g}%, write {1 - value:g}")
         return value
 
     @model_validator(mode="after")

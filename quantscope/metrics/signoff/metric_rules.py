@@ -110,7 +110,8 @@ def judge_metric(
     if is_proportion:
         needed = _samples_for_score(metric, run, baseline, bound, confidence)
     else:
-        needed = _samples_for_bootstrap(run.samples, slack, sorted(map(bound.slack, interval)))
+        bare = scoreboard.interval(name, paired.run, paired.baseline, bound.k, confidence, seed, widened=False)
+        needed = _samples_for_bootstrap(run.samples, slack, bound, bare or interval, interval)
     cause = f"The {level} spans the limit."
     if too_few:
         cause = f"A bootstrap needs {intervals.MIN_BOOTSTRAP_SAMPLES} samples to decide, and had {run.samples}."
@@ -147,12 +148,16 @@ def _fewest(decides: Callable[[int], bool], undecided: int) -> int | None:
     return _round_up(enough)
 
 
-def _samples_for_bootstrap(samples: int, slack: float, slack_interval: list[float]) -> int | None:
-    """An interval narrows with the square root of the sample count."""
-    reach = slack - slack_interval[0] if slack >= 0 else slack_interval[1] - slack
-    if reach > abs(slack) * math.sqrt(MOST_SAMPLES / samples):
+def _samples_for_bootstrap(samples: int, slack: float, bound: Bound, bare: Interval, widened: Interval) -> int | None:
+    """A bootstrap narrows with the square root of the sample count, and its allowance with the count itself."""
+    reach, allowance = (
+        slack - min(map(bound.slack, span)) if slack >= 0 else max(map(bound.slack, span)) - slack
+        for span in (bare, widened)
+    )
+    growth = MOST_SAMPLES / samples
+    if reach > abs(slack) * math.sqrt(growth) or allowance > abs(slack) * growth:
         return None
-    needed = samples * (reach / slack) ** 2 if reach > 0 else 0
+    needed = samples * max((reach / slack) ** 2, allowance / abs(slack)) if slack else 0
     return _round_up(max(needed, samples + 1, intervals.MIN_BOOTSTRAP_SAMPLES))
 
 

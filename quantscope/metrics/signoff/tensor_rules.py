@@ -1,6 +1,6 @@
 """Rules on layers and outputs, which are judged by point values."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 
 from quantscope.core.config.signoff import ROW_LIMITS, SignoffRule
@@ -11,8 +11,10 @@ from quantscope.core.signoff_results import Coverage, RuleResult
 BROKEN = {"nonfinite": "holds NaN or infinite values", "shape_mismatch": "has the wrong shape"}
 
 
-def judge_tensors(rows: Mapping[str, Row], selection: Selection, rule: SignoffRule, key: str) -> RuleResult:
-    """`rows` are a run's layers or its outputs, by tensor."""
+def judge_tensors(
+    rows: Mapping[str, Row], selection: Selection, rule: SignoffRule, key: str, missing_outputs: Collection[str] = ()
+) -> RuleResult:
+    """`rows` are a run's layers or its outputs, by tensor. `missing_outputs` are those that a trace does not hold."""
     limit = rule.limits[key]
     absent = [name for name in selection.tensors if name not in rows]
     wanted = {*selection.tensors, *selection.optional}
@@ -43,6 +45,10 @@ def judge_tensors(rows: Mapping[str, Row], selection: Selection, rule: SignoffRu
         return result(verdict="fail", reason=_describe(coverage, worst))
     if doubtful := [row for row in present if row.doubtful]:
         reason = f"The device's tensor for {doubtful[0].name} is a doubtful match. Confirm it with map."
+        return result(verdict="inconclusive", reason=reason)
+    # The error of a layer that a trace skips shows in later ones, but not where the trace stops short.
+    if unreached := [name for name in absent if name in missing_outputs]:
+        reason = f"The trace stops before the output {unreached[0]}. Dump it too, or select only the device's layers."
         return result(verdict="inconclusive", reason=reason)
     return result(verdict="pass", reason=_describe(coverage, worst))
 

@@ -66,11 +66,12 @@ def _select(rule: SignoffRule, outline: Outline, where: str) -> Selection:
 def _judge_rules(
     run: Run, paired: Paired | None, signoff: Signoff, outline: Outline, scoreboard: Scoreboard, seed: int
 ) -> Iterator[RuleResult]:
+    missing_outputs = run.trace.missing_outputs if run.trace else ()
     for rule in signoff.rules:
         for key, limit in rule.limits.items():
             if rule.metric is None:
                 rows = {row.tensor: row for row in (run.layers if rule.kind == "layers" else run.outputs)}
-                result = judge_tensors(rows, _select(rule, outline, "signoff.rules"), rule, key)
+                result = judge_tensors(rows, _select(rule, outline, "signoff.rules"), rule, key, missing_outputs)
             else:
                 result = judge_metric(scoreboard, paired, rule.metric, key, limit, signoff.confidence, seed)
             yield _for_trace(result, run, run.trace) if run.trace else result
