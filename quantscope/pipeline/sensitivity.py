@@ -17,7 +17,7 @@ def run_sensitivity(
     with staged(output) as folder:
         study = open_study(config)
         name, scheme = study.scheme_without_passes(scheme_name, "sensitivity")
-        plan = study.plans({name: scheme}, progress)[name]
+        plan = study.plan_to_simulate(name, scheme, progress)
         compared = study.splits.eval.take(compared_count(config.compare, len(study.splits.eval)))
         result = rank_layers(name, plan, study.network, study.prepared(compared), exhaustive, progress)
         warnings = [*result.warnings, *study.splits.warnings, *study.subject.model.warnings, *plan.notes]

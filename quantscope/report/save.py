@@ -40,10 +40,12 @@ class RunLog:
         self._seconds[stage], self._last = round(now - self._last, 3), now
 
     def facts(self) -> RunFacts:
+        # Not `platform.platform`, which starts a process.
+        system = "-".join((platform.system(), platform.release(), platform.machine()))
         return RunFacts(
             started=self._started.isoformat(timespec="seconds"),
             seconds=self._seconds,
-            host={"name": platform.node(), "platform": platform.platform(), "threads": thread_count()},
+            host={"name": platform.node(), "platform": system, "threads": thread_count()},
             versions={"python": platform.python_version(), **{name: version(name) for name in _PACKAGES}},
         )
 
