@@ -87,7 +87,7 @@ class Child:
         how = f"exited with code {code}" if code >= 0 else f"crashed: {signal.strsignal(-code)}"
         if code == -signal.SIGKILL:
             how += ", perhaps for lack of memory"
-        last_words = self._last_words() if code > 0 else ""
+        last_words = self._last_words() if code > 0 or code == -signal.SIGABRT else ""
         return f"The TVM process {how}.{last_words} Use `engine: onnxruntime` to do without it."
 
     def _last_words(self) -> str:

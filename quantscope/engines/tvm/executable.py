@@ -2,6 +2,7 @@
 
 import json
 import queue
+import threading
 from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -33,6 +34,8 @@ class Executable:
         self._axes = json.loads(attributes[OUTPUT_AXES]) if OUTPUT_AXES in attributes else [None] * len(self._slots)
         self._linked = tvm.compile(module, machine.target) if passes is None else link(module, machine, cache, threads)
         self._idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        # A machine writes to a table of the shared executable as it starts, so two at once corrupt the heap.
+        self._starting = threading.Lock()
 
     def run(self, inputs: Sequence[Array], wanted: Wanted | None = None, narrowed: Collection[str] = ()) -> Outcome:
         """Without `wanted`, everything is handed over and counted. Accumulator overflows always are.
@@ -42,7 +45,8 @@ class Executable:
         try:
             main = self._idle.get_nowait()
         except queue.Empty:
-            main = relax.VirtualMachine(self._linked, tvm.cpu())["main"]
+            with self._starting:
+                main = relax.VirtualMachine(self._linked, tvm.cpu())["main"]
         results = main(*(tvm.runtime.tensor(np.asarray(values, order="C")) for values in inputs))
         tensors: dict[str, Array] = {}
         counts: dict[str, Counter[str]] = {"nonfinite": Counter(), "overflow": Counter()}
