@@ -6,7 +6,7 @@ import logging
 import os
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 _DIGEST_BYTES = 32
@@ -44,15 +44,16 @@ class Cache:
         except OSError:
             return None
         payload = content[_DIGEST_BYTES:]
-        if content[:_DIGEST_BYTES] != _checksum(path, payload):
+        if content[:_DIGEST_BYTES] != _checksum(path, [payload]):
             return None
         with contextlib.suppress(OSError):  # a read-only cache still serves
             os.utime(path)
         return payload
 
-    def write(self, source: str, payload: bytes) -> None:
+    def write(self, source: str, *pieces: bytes | memoryview) -> None:
+        """The payload comes in pieces, so that a large one is never copied."""
         try:
-            _write(self._path(source), payload)
+            _write(self._path(source), pieces)
         except OSError as error:
             self.failure = error
 
@@ -89,20 +90,20 @@ def warn_not_cached(what: str, failure: object) -> None:
     )
 
 
-def _checksum(path: Path, payload: bytes) -> bytes:
+def _checksum(path: Path, pieces: Sequence[bytes | memoryview]) -> bytes:
     digest = hashlib.sha256(path.name.encode())
-    digest.update(payload)
+    for piece in pieces:
+        digest.update(piece)
     return digest.digest()
 
 
-def _write(path: Path, payload: bytes) -> None:
+def _write(path: Path, pieces: Sequence[bytes | memoryview]) -> None:
     # Some entries are machine code, so only their owner may add to them.
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     descriptor, draft = tempfile.mkstemp(dir=path.parent, suffix=".part")
     try:
         with os.fdopen(descriptor, "wb") as file:
-            file.write(_checksum(path, payload))
-            file.write(payload)
+            file.writelines([_checksum(path, pieces), *pieces])
         Path(draft).replace(path)
     finally:
         Path(draft).unlink(missing_ok=True)

@@ -49,10 +49,6 @@ def decode(read_into: Callable[[memoryview], int]) -> Any:
     return _Decoder([fill(np.empty(shape, dtype)) for dtype, shape in layouts]).decode(body)
 
 
-def to_bytes(value: object) -> bytes:
-    return b"".join(encode(value))
-
-
 def from_bytes(content: bytes) -> Any:
     return decode(io.BytesIO(content).readinto)
 

@@ -45,7 +45,7 @@ class Memory:
 
     def keep(self, value: object) -> None:
         if self.store and all(holds() for holds in self.conditions):
-            self.store.write(self.key, codec.to_bytes(value))
+            self.store.write(self.key, *codec.encode(value))
 
     def forget(self) -> None:
         if self.store:
