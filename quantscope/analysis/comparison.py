@@ -12,6 +12,9 @@ from quantscope.core.statistics import ErrorStatistics, Powers, Tolerance, left_
 from quantscope.core.trace import Frame
 from quantscope.model.replay import Replay
 
+# Plots and typical sizes need no more samples than these. Every figure and extreme covers all of them.
+_DRAWN_SAMPLES = 32
+
 
 @dataclass
 class RunStatistics:
@@ -69,13 +72,16 @@ class Comparer:
         statistics.nonfinite.update(self.baseline.unexpected_nonfinite(hidden, inputs))
         statistics.overflows.update(frame.overflows)
 
-    def add_layers(self, statistics: RunStatistics, frame: Frame, reference: Mapping[str, Array], inputs: Feed) -> None:
-        """For the compared samples."""
+    def add_layers(
+        self, statistics: RunStatistics, frame: Frame, reference: Mapping[str, Array], inputs: Feed, position: int
+    ) -> None:
+        """For the compared samples, of which this is number `position`."""
+        draws = position < _DRAWN_SAMPLES
         for name in self.tensors:
             self._add(statistics.layers[name], name, frame, reference)
             axis, mask_level = self.baseline.model.channel_axes.get(name), self.baseline.model.mask_levels.get(name)
-            statistics.plots[name].update(reference[name], frame.tensors[name], mask_level)
-            statistics.profiles[name].update(reference[name], frame.tensors[name].encoding, axis, mask_level)
+            statistics.plots[name].update(reference[name], frame.tensors[name], mask_level, draws)
+            statistics.profiles[name].update(reference[name], frame.tensors[name].encoding, axis, mask_level, draws)
         if self._replay:
             self._add_local(statistics, self._replay, frame, reference, inputs)
 

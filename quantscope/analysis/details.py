@@ -1,6 +1,7 @@
 """Plot data for each compared tensor: two histograms, a scatter plot and per-channel SQNR, all of bounded size.
 
-The plots draw on an evenly spread subset of each sample's elements, and on its two extremes. No figure does.
+The plots draw on an evenly spread subset of the first samples' elements, and on every sample's two extremes.
+No figure does.
 """
 
 import math
@@ -41,8 +42,8 @@ class TensorPlot:
     covered: tuple[float, float] | None = None
     _pending: list[tuple[Array, Array]] = field(default_factory=list)
 
-    def update(self, reference: Array, tensor: Tensor, mask_level: float | None = None) -> None:
-        """Add one sample."""
+    def update(self, reference: Array, tensor: Tensor, mask_level: float | None = None, draws: bool = True) -> None:
+        """Add one sample. Unless it `draws`, only its extremes count."""
         if reference.shape != tensor.codes.shape or reference.dtype.kind != "f" or not reference.size:
             return
         if self.covered is None and tensor.encoding and (tensor.encoding.is_integer or tensor.encoding.bits == 16):
@@ -51,7 +52,9 @@ class TensorPlot:
         flat = reference.reshape(-1)
         lowest, highest = int(flat.argmin()), int(flat.argmax())
         # The extremes' places vary from sample to sample, and so move the subset over the tensor.
-        positions = np.concatenate([(_spread(flat.size) + lowest + highest) % flat.size, (lowest, highest)])
+        positions = np.array((lowest, highest))
+        if draws:
+            positions = np.concatenate([(_spread(flat.size) + lowest + highest) % flat.size, positions])
         pairs = np.stack([flat[positions], _real_values(tensor, positions)])
         if mask_level is not None:
             pairs[0, pairs[0] <= mask_level] = np.nan
@@ -75,9 +78,9 @@ class TensorPlot:
         self._pending = []
         if not (finite := _drawable(drawn)).all():
             drawn, positions = drawn[:, finite], positions[finite]
-        if not drawn.size:
-            return
         seen = np.concatenate([drawn, ends[:, _drawable(ends)]], axis=1)
+        if not seen.size:
+            return
         exponent, first = _grid(float(seen.min()), float(seen.max()))
         bins = np.floor(drawn * 2.0**-exponent).astype(np.intp) - first
         size = math.floor(float(seen.max()) * 2.0**-exponent) - first + 1
@@ -169,7 +172,7 @@ def plot_arrays(run: str, plots: Mapping[str, TensorPlot], layers: Mapping[str, 
     """A run's plots for `details.npz`, stacked along the first axis and padded with NaN or zero counts."""
     for plot in plots.values():
         plot.settle()
-    tensors = [name for name, plot in plots.items() if plot.counts.size]
+    tensors = [name for name, plot in plots.items() if plot.counts.any()]
     spans = np.zeros((len(tensors), 3))
     covered = np.array([plots[name].covered or (np.nan, np.nan) for name in tensors]).reshape(-1, 2)
     counts = np.zeros((len(tensors), 2, BINS), np.int64)

@@ -100,13 +100,13 @@ class TraceMeasurer:
             reference = fp32 | {name: other.tensor(name, position).dequantize() for name in shared}
         self._comparers[0].add_outputs(shard.device, frame, reference, sample.inputs)
         for comparer in self._comparers if traced else ():
-            comparer.add_layers(shard.device, frame, reference, sample.inputs)
+            comparer.add_layers(shard.device, frame, reference, sample.inputs, position)
         if self._expected:
             plan, engine = self._expected
             simulated = Frame(plan.in_baseline_units(engine.run(sample.inputs, traced)).tensors)
             self._scheme_comparer.add_outputs(shard.expected, simulated, reference, sample.inputs)
             if traced:
-                self._scheme_comparer.add_layers(shard.expected, simulated, reference, sample.inputs)
+                self._scheme_comparer.add_layers(shard.expected, simulated, reference, sample.inputs, position)
         if self._scorer:
             self._score(shard, self._scorer, frame, fp32, sample)
 

@@ -152,14 +152,14 @@ class Measurer:
                 reference = self._baseline.run(sample, traced=outputs is None)
             if outputs and outputs.is_collecting:
                 shard.baseline_outputs[position] = reference
-            for run, record in self._add_sample(shard, sample, reference, traced=outputs is None).items():
+            for run, record in self._add_sample(shard, position, sample, reference, traced=outputs is None).items():
                 records[run].append(record)
         for run, own in records.items():
             shard.records[run].extend(own)
         return shard
 
     def _add_sample(
-        self, shard: Measurements, sample: Sample, reference: Mapping[str, Array], traced: bool
+        self, shard: Measurements, position: int, sample: Sample, reference: Mapping[str, Array], traced: bool
     ) -> dict[str, dict[str, Array]]:
         """Returns each run's metric records."""
         names = self._baseline.model.graph.outputs
@@ -181,7 +181,7 @@ class Measurer:
                 ) from error
             self._comparer.add_outputs(shard.statistics[run], frame, reference, sample.inputs)
             if traced:
-                self._comparer.add_layers(shard.statistics[run], frame, reference, sample.inputs)
+                self._comparer.add_layers(shard.statistics[run], frame, reference, sample.inputs, position)
             if traced and self._traces:
                 shard.saved[run].merge(self._writers[run].add(sample.index, frame.tensors))
             outputs = first_item({name: frame.tensors[name].as_operand() for name in names}, sample)

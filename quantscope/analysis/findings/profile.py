@@ -26,8 +26,15 @@ class Profile:
     log_sums: Array = field(default_factory=lambda: np.zeros(0))
     counts: Array = field(default_factory=lambda: np.zeros(0))
 
-    def update(self, reference: Array, encoding: Encoding | None, axis: int | None, mask_level: float | None) -> None:
-        """Only a tensor with an integer encoding is profiled."""
+    def update(
+        self,
+        reference: Array,
+        encoding: Encoding | None,
+        axis: int | None,
+        mask_level: float | None,
+        draws: bool = True,
+    ) -> None:
+        """Only a tensor with an integer encoding is profiled. Unless it `draws`, the typical size is left as it is."""
         if encoding is None or not encoding.is_integer or not reference.size:
             return
         low, high = float(reference.min()), float(reference.max())
@@ -35,12 +42,16 @@ class Profile:
         if may_hide_values and (excluded := left_out(reference, mask_level)) is not None:
             reference = np.where(excluded, 0, reference)
             low, high = float(reference.min()), float(reference.max())
+        self.low, self.high = min(self.low, low), max(self.high, high)
+        self.clipping_noise += _clipping_noise(reference, encoding, low, high)
+        if not draws:
+            return
         layout = (1, 1, -1) if axis is None else (math.prod(reference.shape[:axis]), reference.shape[axis], -1)
         values = reference.reshape(layout)
         before, after = _positions(values.shape[0], values.shape[2])
         sizes = np.abs(values[before, :, after])
         logs = np.log(np.where(sizes > 0, sizes, 1)).sum(axis=0, dtype=np.float64)
-        self.merge(Profile(low, high, _clipping_noise(reference, encoding, low, high), logs, (sizes > 0).sum(axis=0)))
+        self.merge(Profile(log_sums=logs, counts=(sizes > 0).sum(axis=0)))
 
     def merge(self, other: "Profile") -> None:
         self.low, self.high = min(self.low, other.low), max(self.high, other.high)
