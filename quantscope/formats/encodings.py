@@ -23,6 +23,12 @@ def read_encodings(path: Path) -> Quantizers:
     if text.lstrip().startswith("{"):
         if aimet.is_encodings(values := parse_json(text, path)):
             return aimet.read_quantizers(values, path)
+        if values.get("format") == "quantscope-encodings":
+            raise InputError(
+                f"{path} is a result's record of its scales, and lacks the weights that repairs changed. "
+                "To keep a calibration, write the scheme with `quantscope export --to aimet`, and give that model "
+                "and its encodings."
+            )
     elif is_prototxt(text):
         return tidl.read_quantizers(text, path)
     raise InputError(
