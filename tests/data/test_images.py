@@ -185,3 +185,9 @@ def test_a_missing_label_image(spec, load, save_image):
         save_image(name)
     with pytest.raises(InputError, match=r"one label file for b\.png"):
         load(spec(1, 3, 4, 4), images="images", labels="masks")
+
+
+def test_an_image_beyond_the_pixel_limit_is_refused_from_its_header(tmp_path, spec, load):
+    (tmp_path / "a.pgm").write_bytes(b"P5 20000 20000 255\n")
+    with pytest.raises(InputError, match=r"a\.pgm.*400000000 pixels.*limit of 178956970"):
+        load(spec(1, 3, 4, 4), images=".")

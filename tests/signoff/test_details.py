@@ -78,3 +78,13 @@ def test_many_channels_are_shown_by_the_worst_of_each_group():
     plot.update(reference, Tensor.plain(values))
     figures = plot_arrays("r", {"t": plot}, {"t": statistics})["r/plots/channel_sqnr_db"][0]
     assert figures[:125] == pytest.approx([20 if group == 803 // 8 else 40 for group in range(125)], abs=0.01)
+
+
+def test_a_sample_that_is_not_drawn_adds_only_its_extremes():
+    first, later = normal(1, 8, 50), normal(1, 8, 50, seed=1, scale=40)
+    total, shard = plot_of(first), TensorPlot()
+    shard.update(later, Tensor(INT8.quantize(later), INT8), draws=False)
+    total.merge(shard)
+    assert total.extremes[0].tolist() == [later.min(), later.max()]
+    assert total.counts[0].tolist() == np.histogram(first.astype(np.float64), edges(total))[0].tolist()
+    assert edges(total)[0] <= later.min() < later.max() < edges(total)[-1]
