@@ -1,5 +1,6 @@
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Literal
 
 from quantscope.api.arguments import PathLike
 from quantscope.api.evaluate import evaluate
@@ -18,12 +19,14 @@ def compare(
     format: str = "auto",
     target: str = "generic",
     map: PathLike | Mapping[str, str | None] | None = None,
+    samples: int | Literal["all"] | None = None,
     output: PathLike | None = None,
     progress: bool = False,
 ) -> Report:
     """Compare one device trace with the fp32 model, and say whether the device or the quantization is at fault.
 
     `inputs` holds the trace's samples in order, as the model is fed. The run is named `device`.
+    `samples` is how many of them are judged layer by layer, if not the default of `compare.samples`.
     Without `output`, nothing is saved. Raises `InputError` for bad input and `EngineError` for other failures.
     """
     paths = {"model": model, "trace": trace, "inputs": inputs, "artifacts": artifacts}
@@ -31,4 +34,7 @@ def compare(
         if path is not None and not Path(path).expanduser().exists():
             raise InputError(f"{path} does not exist. Check the path of the {role}.")
     source = {"path": trace, "inputs": inputs, "artifacts": artifacts, "format": format, "map": map or {}}
-    return evaluate({"model": model, "target": target, "traces": {RUN_NAME: source}}, output=output, progress=progress)
+    config = {"model": model, "target": target, "traces": {RUN_NAME: source}}
+    return evaluate(
+        config | ({} if samples is None else {"compare": {"samples": samples}}), output=output, progress=progress
+    )

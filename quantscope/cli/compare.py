@@ -17,6 +17,9 @@ def compare_command(
     name_map: Annotated[
         Path | None, typer.Option("--map", metavar="FILE", help="YAML lines of `trace name: ONNX name`.")
     ] = None,
+    samples: Annotated[
+        str | None, typer.Option(metavar="N|all", help="How many samples to judge layer by layer. Default: 32.")
+    ] = None,
     fail_on_findings: Annotated[bool, typer.Option("--fail-on-findings", help="Exit with 1 on any finding.")] = False,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write to.")] = Path(
         "runs/compare"
@@ -25,6 +28,8 @@ def compare_command(
     """Compare a device's trace with fp32, and say whether the device or the quantization is at fault."""
     from quantscope.api.compare import RUN_NAME
 
+    if samples not in (None, "all") and not (samples and samples.isdecimal() and int(samples)):
+        raise typer.BadParameter(f"expected a whole number above 0, or `all`, not {samples!r}", param_hint="--samples")
     report = quantscope.compare(
         model,
         trace,
@@ -33,6 +38,7 @@ def compare_command(
         format=trace_format,
         target=target,
         map=name_map,
+        samples=None if samples is None else "all" if samples == "all" else int(samples),
         output=output,
         progress=True,
     )

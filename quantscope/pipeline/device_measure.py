@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from quantscope.analysis.baseline import Baseline
 from quantscope.analysis.comparison import Comparer, RunStatistics
 from quantscope.analysis.device.view import DeviceView
@@ -13,7 +15,7 @@ from quantscope.core.config.root import Compare
 from quantscope.core.sample import Sample
 from quantscope.core.shards import map_shards
 from quantscope.core.statistics import Tolerance
-from quantscope.core.trace import Frame
+from quantscope.core.trace import Frame, Tensor
 from quantscope.engines.base import Engine
 from quantscope.metrics import Scorer
 from quantscope.model.layers import Layer
@@ -44,6 +46,13 @@ def baseline_for(matched: MatchedTrace, network: Network, parent: Network | None
     inner = [name for name in matched.matches if name not in network.layer_of and network.dtypes[name].kind == "f"]
     stand_ins = tuple(Layer(name, "", (), (), (name,)) for name in inner)
     return Baseline(replace(network, layers=network.layers + stand_ins), parent)
+
+
+def _without_shared_nan(reference: Array, device: Tensor, fp32: Array) -> Array:
+    """Figures leave out what the reference has as NaN, so two traces that both have it would agree exactly."""
+    if not reference.shape == device.codes.shape == fp32.shape or np.isfinite(reference).all():
+        return reference
+    return np.where(np.isfinite(reference) | np.isfinite(device.codes), reference, fp32)
 
 
 class TraceMeasurer:
@@ -97,7 +106,10 @@ class TraceMeasurer:
         fp32 = reference = self._baseline.run(sample, traced)
         if other := self._reference:
             shared = (name for name in names if name in other.matched.matches)
-            reference = fp32 | {name: other.tensor(name, position).dequantize() for name in shared}
+            reference = fp32 | {
+                name: _without_shared_nan(other.tensor(name, position).dequantize(), frame.tensors[name], fp32[name])
+                for name in shared
+            }
         self._comparers[0].add_outputs(shard.device, frame, reference, sample.inputs)
         for comparer in self._comparers if traced else ():
             comparer.add_layers(shard.device, frame, reference, sample.inputs, position)

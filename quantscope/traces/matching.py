@@ -14,6 +14,8 @@ from quantscope.traces.pool import Pool
 from quantscope.traces.walk import Walk
 
 _COPY_DB = 20.0
+NO_FIT = "no tensor of the model has its name or its values"
+NO_SCALE = "values with no scale"
 
 
 @dataclass(frozen=True)
@@ -53,11 +55,7 @@ def match_trace(network: Network, trace: Trace, feed: Feed, user_map: Mapping[st
     used = {match.entry.name for match in matches.values()}
     return Matching(
         {name: matches[name] for name in comparable_tensors(network) if name in matches},
-        {
-            entry.name: reasons.get(entry.name, "no tensor of the model has its name or its values")
-            for entry in trace.entries
-            if entry.name not in used
-        },
+        {entry.name: reasons.get(entry.name, NO_FIT) for entry in trace.entries if entry.name not in used},
     )
 
 
@@ -92,7 +90,7 @@ def _why_not_searched(entry: TraceEntry, network: Network, pool: Pool) -> str | 
     if entry.name in network.graph.constants:
         return "it is a constant of the model"
     if pool.stored(entry).encoding is None:
-        return f"it holds {pool.stored(entry).codes.dtype} values with no scale"
+        return f"it holds {pool.stored(entry).codes.dtype} {NO_SCALE}"
     return None
 
 

@@ -29,7 +29,7 @@ class Fit:
     """How well an entry, read in one layout, agrees with a prediction. It decides matches and is never reported.
 
     `values` are the entry's. `without_gain` are those divided by each channel's gain, if that fits much better.
-    `ceiling` is the score that rounding to the entry's encoding allows.
+    `ceiling` is the score that rounding to the entry's encoding allows. `is_masked` says that it leaves places out.
     """
 
     entry: TraceEntry
@@ -37,6 +37,7 @@ class Fit:
     score: float
     ceiling: float
     has_same_shape: bool
+    is_masked: bool
     values: Array
     without_gain: Array | None = None
 
@@ -94,7 +95,8 @@ class Pool:
         values = held.as_operand()
         same_shape = squeezed(stored.codes.shape) == squeezed(predicted.shape) and layout == Layout()
         wanted, actual = predicted.astype(np.float64), values.astype(np.float64)
-        for excluded in (left_out(predicted, self._network.mask_levels.get(tensor)), left_out(values, None)):
+        masked = left_out(predicted, self._network.mask_levels.get(tensor))
+        for excluded in (masked, left_out(values, None)):
             if excluded is not None:
                 wanted[excluded] = actual[excluded] = 0
         signal = power(wanted)
@@ -112,8 +114,8 @@ class Pool:
             gained = _decibels(actual, wanted * gain) - _GAIN_PENALTY_DB
             if gained > score:
                 without_gain = (values / np.where(gain > 0, gain, 1)).astype(np.float32)
-                return Fit(entry, layout, gained, ceiling, same_shape, values, without_gain)
-        return Fit(entry, layout, score, ceiling, same_shape, values)
+                return Fit(entry, layout, gained, ceiling, same_shape, masked is not None, values, without_gain)
+        return Fit(entry, layout, score, ceiling, same_shape, masked is not None, values)
 
     def _sketches(self, shape: Shape) -> Sketches:
         if shape not in self._by_shape:

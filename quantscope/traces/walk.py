@@ -175,6 +175,9 @@ class Walk:
                 rival = self._pool.fit(fit.entry, name, values)
                 if rival is None or (rival.without_gain is not None and _needs_no_gain(fit)):
                     continue
+                # Scores from before a mask fit the masked ones too, since the masked places are left out.
+                if rival.is_masked and not fit.is_masked and _is_sure(fit):
+                    continue
                 margin = -_TIE_DB if rival.has_same_shape and not fit.has_same_shape else _TIE_DB
                 if rival.score >= _LIKELY_DB and rival.score > fit.score + margin:
                     return True

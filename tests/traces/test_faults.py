@@ -192,3 +192,41 @@ def test_the_reproducer_runs_alone_and_goes_when_the_fault_does(model, tmp_path)
 
     judge(model, run_board(model, IMAGES[:1]), IMAGES[:1], output=tmp_path / "out")
     assert not folder.exists()
+
+
+def test_a_stale_first_tensor_is_not_taken_for_folded_preprocessing(model):
+    stale = run_board(model, normal(*IMAGES.shape, seed=7))["r1"]
+    run = judge(model, run_board(model, IMAGES) | {"r1": stale})
+    assert blamed(run) == [("device_fault", "conv1")]
+    assert "a stale file" in run.findings[0].message
+
+
+def test_garbage_in_the_only_tensor_is_not_put_on_the_inputs_alone(model):
+    run = judge(model, {"y": (normal(3, 10), None)})
+    assert "or miscomputes" in run.trace.answer
+
+
+@pytest.mark.parametrize(("pads", "shift"), [([0, 0, 2, 2], [-1, -1]), ([2, 1, 0, 1], [1, 0])])
+def test_a_strided_first_layer_that_pads_on_one_side_is_the_device_s_fault(tmp_path, pads, shift):
+    text = """m (float[N, 3, 32, 32] x) => (float[N, 8, 16, 16] y) {
+        [stem] y = Conv<pads = [1, 1, 1, 1], strides = [2, 2]>(x, w)
+    }"""
+    model, samples = save_model(tmp_path, text, w=normal(8, 3, 3, 3)), normal(2, 3, 32, 32, seed=1)
+    run = judge(model, run_board(model, samples, ("y",), pads={"stem": pads}), samples)
+    assert blamed(run) == [("device_fault", "stem")]
+    assert f"input moved by {shift}" in run.findings[0].message
+
+
+@pytest.mark.parametrize("is_spread", [True, False])
+def test_a_bias_correction_does_not_excuse_one_wrong_logit(tmp_path, is_spread):
+    text = "m (float[N, 64] x) => (float[N, 500] y) { h = Tanh(x)  [fc] y = Gemm(h, w, b) }"
+    weights, bias, samples = normal(64, 500, scale=0.1), normal(500, seed=1), normal(1, 64, seed=2)
+    model = save_model(tmp_path, text, w=weights, b=bias)
+    codes = np.rint(np.tanh(samples) * 4).astype(np.int8)
+    inherited = (codes / 4 - np.tanh(samples)) @ weights
+    # Both have the power of the inherited error.
+    offsets = inherited[:, ::-1] if is_spread else np.linalg.norm(inherited) * (np.arange(500) == 7)
+    logits = codes / 4 @ weights + bias + offsets
+    run = judge(model, {"h": (codes, 1 / 4), "y": (np.rint(logits / 2e-4).astype(np.int16), 2e-4)}, samples)
+    assert blamed(run) == ([] if is_spread else [("device_fault", "fc")])
+    assert any("a corrected bias" in note for note in run.notes) == is_spread

@@ -3,18 +3,24 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from quantscope.analysis.device.diagnosis import Diagnosis, coverage
-from quantscope.analysis.device.findings import is_only_dumped_wrong
+from quantscope.analysis.device.findings import is_only_dumped_wrong, may_be_a_fault
+from quantscope.analysis.device.gaps import is_worse_later, stray_tensors, unconfirmed_outputs
 from quantscope.analysis.device.rounding import describe_rules
 from quantscope.analysis.device.symptoms import listing
 from quantscope.core.results import Finding, Row
 from quantscope.core.trace_results import Cause
+from quantscope.traces.matching import NO_SCALE
 
 _LITTLE_COVERAGE = 0.5
 _NOTABLE_CLIPPING_PCT = 0.01
 
 
 def answer(
-    diagnosis: Diagnosis, findings: Sequence[Finding], layers: Sequence[Row], missing_outputs: Sequence[str]
+    diagnosis: Diagnosis,
+    findings: Sequence[Finding],
+    layers: Sequence[Row],
+    outputs: Sequence[Row],
+    missing_outputs: Sequence[str],
 ) -> tuple[Cause, str]:
     def at(*kinds: str) -> list[str]:
         return list(dict.fromkeys(str(finding.layer) for finding in findings if finding.kind in kinds))
@@ -22,13 +28,18 @@ def answer(
     faults = at("device_fault", "nonfinite")
     if at("input_mismatch"):
         also = f" The device also miscomputes {listing(faults)}." if faults else ""
+        if may_be_a_fault(diagnosis):
+            return "inputs", f"The device had other inputs, or miscomputes before its first dumped tensor.{also}"
         return "inputs", f"The device did not run on these inputs.{also}"
+    if faults and all(finding.severity != "error" for finding in findings):
+        return "device", f"The device seems to be at fault, at {listing(faults)}, but the match there is doubtful."
     if faults:
         return "device", f"The device is at fault, at {listing(faults)}. Other layers only inherit the error."
     if at("encoding_mismatch"):
         return "encodings", "No layer miscomputes, but the device does not use the expected scheme's encodings."
 
-    judged = diagnosis.judgements
+    judged, compared, samples = diagnosis.judgements, len(diagnosis.view.positions), len(diagnosis.matched.samples)
+    strays, unconfirmed = list(stray_tensors(diagnosis)), list(unconfirmed_outputs(diagnosis))
     limits = {
         f"it holds only {coverage(diagnosis.matched):.0%} of the layers": coverage(diagnosis.matched)
         < _LITTLE_COVERAGE,
@@ -36,8 +47,18 @@ def answer(
         "some tensors have the wrong shape": any(row.status == "shape_mismatch" for row in layers),
         "some matches are doubtful": any(row.doubtful for row in layers),
         "some layers are too coarse to judge": any(judgement.is_blind for judgement in judged.values()),
+        f"the tensor(s) {listing(strays)} match no layer": bool(strays),
+        f"the output(s) {listing(unconfirmed)} cannot be judged, and differ from their replay": bool(unconfirmed),
+        "the outputs are worse on the samples that were not judged": is_worse_later(layers, outputs),
     }
-    source = _largest_error(layers)
+    # The local error of these is that of a wrong file.
+    spoilt = {name for name, judgement in judged.items() if judgement.blame or judgement.bypasses}
+    source = _largest_error([row for row in layers if row.tensor not in spoilt])
+    if compared < samples:
+        source += (
+            f" Only the first {compared} of {samples} samples were judged: for all, pass `--samples all`, "
+            "or set `compare.samples`."
+        )
     if reasons := [reason for reason, applies in limits.items() if applies]:
         return "unknown", f"No fault shows, but the trace cannot rule one out: {'; '.join(reasons)}.{source}"
     return "quantization", f"No device fault: every layer's own error is within what quantization explains.{source}"
@@ -50,14 +71,14 @@ def _largest_error(layers: Sequence[Row]) -> str:
     if row is None or row.status == "exact":
         return ""
     clipped = row.clipped_pct or 0
-    saturates = f", where {clipped:.2g}% of values are out of range" if clipped >= _NOTABLE_CLIPPING_PCT else ""
+    saturates = f", where {clipped:.3g}% of values are out of range" if clipped >= _NOTABLE_CLIPPING_PCT else ""
     return f" The largest is at {row.name} ({row.local_sqnr_db:.1f} dB){saturates}."
 
 
 def notes(diagnosis: Diagnosis, names: Mapping[str, str]) -> Iterator[str]:
     matched, judgements = diagnosis.matched, diagnosis.judgements
     yield from matched.trace.warnings
-    if unscaled := [name for name, reason in matched.unmatched.items() if reason.endswith("no scale")]:
+    if unscaled := [name for name, reason in matched.unmatched.items() if reason.endswith(NO_SCALE)]:
         yield f"{len(unscaled)} tensor(s) hold integers with no scale, and were not compared: {listing(unscaled)}."
     if diagnosis.view.gains:
         yield (
@@ -73,7 +94,7 @@ def notes(diagnosis: Diagnosis, names: Mapping[str, str]) -> Iterator[str]:
         if judgement.blame == "inputs" and is_only_dumped_wrong(diagnosis, name):
             yield (
                 f"The trace's copy of {names[name]} is not the given input, but the next layers agree with the given "
-                "one. The device may fold its preprocessing into them."
+                "one. The device may fold its preprocessing into them, or the file is stale."
             )
     if diagnosis.expectation and diagnosis.expectation.rounding:
         yield describe_rules(diagnosis.expectation.rounding)

@@ -6,16 +6,16 @@ import numpy as np
 
 from quantscope.analysis.device.patterns import own_bias
 from quantscope.analysis.device.probe import Change, Probe
-from quantscope.analysis.device.residual import Residual
+from quantscope.analysis.device.residual import Residual, add_columns
 from quantscope.analysis.device.view import along
 from quantscope.core.arrays import Array
 from quantscope.model import operators
-from quantscope.traces.power import power
 from quantscope.traces.segment import Segment
 
 _PERCENTILES = (99.999, 99.99, 99.9, 99.5, 99.0)
 _SHARES = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2)
 _BASELINE_SAMPLES = 4
+_CHANNEL_SPREAD = 16.0
 
 
 def find_excuse(probe: Probe, residual: Residual, is_faulty: Callable[[Residual], bool]) -> str | None:
@@ -68,9 +68,13 @@ def _is_bias_correction(probe: Probe, residual: Residual, is_faulty: Callable[[R
         rest = probe.residual(offsets=along(offsets, probe.axis, len(probe.network.shapes[probe.tensor])))
     if is_faulty(rest):
         return False
-    baseline, inherited = Segment(probe.network, [probe.tensor], ()), []
-    for position in probe.view.positions[:_BASELINE_SAMPLES]:
+    baseline, positions = Segment(probe.network, [probe.tensor], ()), probe.view.positions[:_BASELINE_SAMPLES]
+    inherited = np.zeros((1, len(offsets)))
+    for position in positions:
         pair = probe.pair(position)
         error = np.where(pair.valid, pair.replayed - baseline.run(probe.view.matched.feed(position))[probe.tensor], 0)
-        inherited.append(power(error))
-    return bool(residual.linear[0] @ offsets**2 / len(residual.samples) <= 2 * np.mean(inherited))
+        inherited = add_columns(inherited, pair.by_channel(error, error)[None] / len(positions))
+    corrections = residual.linear[0] * offsets**2 / len(residual.samples)
+    # With one value a channel any error is an offset, so a few channels must not use up the whole tensor's share.
+    is_spread = (corrections <= _CHANNEL_SPREAD * np.maximum(inherited[0], inherited.mean())).all()
+    return bool(is_spread and corrections.sum() <= 2 * inherited.sum())

@@ -31,7 +31,7 @@ def input_findings(diagnosis: Diagnosis, names: Mapping[str, str]) -> list[Findi
         samples = [diagnosis.matched.trace.samples[position] for position in judgement.excess.samples]
         some = f" on sample(s) {listing(samples)}" if 0 < len(samples) < len(diagnosis.view.positions) else ""
         cause = judgement.remark or "Most likely it had other samples, or other preprocessing."
-        if not judgement.remark and any(layer.weight for layer in diagnosis.segment(tensor).layers):
+        if may_be_a_fault(diagnosis):
             cause += " The trace has no copy of the input, so a fault up to this layer cannot be ruled out."
         message = (
             f"The device's first tensor does not follow from the given inputs{some}: it is at "
@@ -40,6 +40,15 @@ def input_findings(diagnosis: Diagnosis, names: Mapping[str, str]) -> list[Findi
         )
         return [Finding(kind="input_mismatch", severity="error", layer=names[tensor], message=message)]
     return []
+
+
+def may_be_a_fault(diagnosis: Diagnosis) -> bool:
+    """Whether the inputs are blamed only because the trace has no earlier tensor to clear them."""
+    blamed = (name for name, judgement in diagnosis.judgements.items() if judgement.blame == "inputs")
+    first = next((name for name in blamed if not is_only_dumped_wrong(diagnosis, name)), None)
+    if first is None or diagnosis.judgements[first].remark or any(_wrong_integer_inputs(diagnosis)):
+        return False
+    return any(layer.weight for layer in diagnosis.segment(first).layers)
 
 
 def _wrong_integer_inputs(diagnosis: Diagnosis) -> Iterator[tuple[str, int]]:

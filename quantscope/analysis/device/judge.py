@@ -10,6 +10,7 @@ import numpy as np
 from quantscope.analysis.device.coarse import Assumptions, Coarse
 from quantscope.analysis.device.excuses import find_excuse
 from quantscope.analysis.device.inputs import explain_inputs
+from quantscope.analysis.device.masking import find_leak
 from quantscope.analysis.device.patterns import has_wrong_scale, lacks_bias, own_bias
 from quantscope.analysis.device.probe import WHOLE_MARGIN, Allowance, Excess, Probe, find_excess
 from quantscope.analysis.device.residual import Residual
@@ -63,7 +64,7 @@ def judge_tensors(view: DeviceView, assumptions: Assumptions, cleared: Collectio
         is_unscaled = not unscaled.isdisjoint(segment.sources)
         trial = _passing_gains_on(view, segment, assumptions) or _Trial(view, segment, assumptions)
         if tensor in cleared or not trial.is_faulty(trial.residual):
-            judgements[tensor] = trial.judgement(None)
+            judgements[tensor] = trial.judgement(None) if tensor in cleared else trial.check_mask()
         elif origins and (bypassing := _without(view, tensor, tainted, assumptions)):
             judgements[tensor] = replace(bypassing, bypasses=origins)
         elif is_unscaled:
@@ -76,6 +77,11 @@ def judge_tensors(view: DeviceView, assumptions: Assumptions, cleared: Collectio
             tainted[tensor] = origins
         if view.gains and (judgements[tensor].blame or is_unscaled):
             unscaled.add(tensor)
+    # If later layers agree with the given inputs, those were the device's. A compiler can fold preprocessing away,
+    # but nothing excuses the result of a layer with weights.
+    for tensor in {name for one in judgements.values() for name in one.bypasses}:
+        if judgements[tensor].blame == "inputs" and _has_weights(Segment(view.network, [tensor], view.matched.cuts)):
+            judgements[tensor] = replace(judgements[tensor], blame="device", remark=None)
     return judgements
 
 
@@ -131,6 +137,17 @@ class _Trial:
         measured, explained = (decibels(residual.signal, noise) for noise in (residual.noise, self._allowance.total))
         return Judgement(blame, measured, explained, self._excess, int(np.argmax(residual.samples)), remark)
 
+    def check_mask(self) -> Judgement:
+        """For a tensor whose other elements are right."""
+        if (leak := find_leak(self._probe)) is None:
+            return self.judgement(None)
+        position, share = leak
+        remark = (
+            f"That leaves out its masked elements, which the device does not mask: a softmax would give them "
+            f"{share:.0%} of its weight. Check that the device applies the mask, and that it had the same one."
+        )
+        return replace(self.judgement("device", remark), worst=position)
+
     def decide(self, inputs_are_wrong: bool) -> Judgement:
         """For a tensor that is faulty at first sight."""
         probe, residual, segment = self._probe, self.residual, self._segment
@@ -141,7 +158,8 @@ class _Trial:
             return self.judgement(None, excuse)
         symptom = find_symptom(probe, residual, self._allowance, self._excess)
         low, high = _PLAUSIBLE_GAINS
-        is_rescaled = residual.noise_from_gain > residual.noise / 2 and not low <= residual.gain <= high
+        # Unrelated values have a gain of zero, which explains half of their noise.
+        is_rescaled = residual.noise_from_gain > 0.7 * residual.noise and not low <= residual.gain <= high
         if segment.model_inputs and (symptom is None or is_rescaled):
             if slip := self._slip():
                 return self.judgement("inputs", slip)

@@ -41,6 +41,8 @@ def find_symptom(probe: Probe, residual: Residual, allowance: Allowance, excess:
             return f"Only its border is wrong ({listing(excess.edges)}): check the padding's value."
     if residual.edges and (shift := _shift(pair)):
         return f"Its result is moved by {list(shift)} along the spatial axes: check on which side it pads."
+    if residual.edges and (shift := _input_shift(probe, pair, int(np.argmax(residual.samples)))):
+        return f"It reads its input moved by {list(shift)} along the spatial axes: check on which side it pads."
     if swaps := _swaps(pair, excess.channels):
         return f"Channels are mixed up: {listing([f'{ours} holds {theirs}' for ours, theirs in swaps])}."
     noise = residual.totals[2]
@@ -68,6 +70,34 @@ def _shift(pair: Pair) -> tuple[int, ...] | None:
         noises[shift] = power(error) / error.size
     best = min(noises, key=noises.__getitem__)
     return best if noises[best] < _LEFT_OVER * usual else None
+
+
+def _input_shift(probe: Probe, pair: Pair, position: int) -> tuple[int, ...] | None:
+    """With a stride, padding on the wrong side moves the result by a fraction of a position."""
+    first = probe.segment.nodes[0]
+    source, pads = first.inputs[0], first.attribute("pads", [])
+    is_read = source in (*probe.segment.sources, *probe.segment.model_inputs)
+    if not is_read or len(pads) != 4 or max(first.attribute("strides", [1])) == 1:
+        return None
+
+    def noise(shift: tuple[int, ...]) -> float:
+        other = probe.pair(position, lambda inputs: {source: _moved(inputs[source], shift)})
+        return power(other.actual - other.expected)
+
+    # All of the padding on one side, or one position of it on the other.
+    options = [
+        dict.fromkeys((0, -before, after, -min(before, 1), min(after, 1))) for before, after in (pads[::2], pads[1::2])
+    ]
+    noises = {shift: noise(shift) for shift in itertools.product(*options)}
+    best = min(noises, key=noises.__getitem__)
+    # The border that the move pushes out is still wrong.
+    return best if noises[best] < 0.3 * power(pair.actual - pair.expected) else None
+
+
+def _moved(values: Array, shift: Sequence[int]) -> Array:
+    moved = np.zeros_like(values)
+    _overlap(moved, shift)[...] = _overlap(values, [-by for by in shift])
+    return moved
 
 
 def _overlap(values: Array, shift: Sequence[int]) -> Array:
