@@ -228,3 +228,10 @@ def test_the_bundled_models_raise_nothing(request, name):
         {"engine": "onnxruntime", **{key: config[key] for key in ("model", "data", "schemes")}}
     )
     assert {run: found.findings for run, found in report.runs.items()} == {"int8": [], "int16": [], "amp": []}
+
+
+def test_a_fix_is_tried_on_more_samples_than_a_single_compared_one(tmp_path):
+    model, data = faults.attention(tmp_path, "multiplied")
+    available = len(next(iter(data.values())))
+    (finding,) = evaluate(config_for(model, data, compare={"samples": 1}), {"precision": "int8"}).findings
+    assert f"on {min(16, available)} samples" in finding.message

@@ -1,4 +1,4 @@
-"""Measures what a fix does to the model's outputs, by simulating the changed scheme on some compared samples."""
+"""Measures what a fix does to the model's outputs, by simulating the changed scheme on the first samples."""
 
 import json
 from collections import defaultdict
@@ -26,6 +26,8 @@ _WORST_DB, _BEST_DB = -20.0, 100.0
 _SLICE_VALUES, _FEWEST_SLICE_VALUES = 16, 4
 _MOST_SLICES = 1024
 _MEDIAN_VALUES = 4096
+# However few were compared: on one sample, a few logits gain or lose 10 dB by chance.
+_FEWEST_SAMPLES = 16
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,8 @@ class Trials:
     def __init__(self, case: Case, count: int, watched: Sequence[str]) -> None:
         self._case = case
         self._watched = watched
-        self.samples = [case.samples[position] for position in (*case.failing, *range(min(count, case.compared)))]
+        positions = range(min(count, max(case.compared, _FEWEST_SAMPLES), len(case.samples)))
+        self.samples = [case.samples[position] for position in dict.fromkeys((*case.failing, *positions))]
         baseline = case.baseline
         runner = Runner(baseline.network.graph.extract(baseline.names[name] for name in case.ends))
         outputs = [runner.run(baseline.feed(sample.inputs)) for sample in self.samples]
