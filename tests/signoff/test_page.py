@@ -185,3 +185,13 @@ def test_2000_layers_make_a_light_page(visit, tmp_path):
 
 def test_plots_give_way_to_keep_the_size_with_many_runs():
     assert len(render_page(large_result(2000, runs=10)).encode()) < 15e6
+
+
+def test_the_layer_table_fits_a_laptops_screen(visit, passing):
+    page = visit(passing)
+    page.set_viewport_size({"width": 1280, "height": 800})
+    page.evaluate("document.querySelector('#layer-table tbody td:nth-child(3)').textContent = 'LayerNormalization'")
+    assert (
+        page.evaluate("(box => box.scrollWidth - box.clientWidth)(document.querySelector('#layer-table').parentNode)")
+        == 0
+    )
