@@ -2,7 +2,7 @@
 
 import csv
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from quantscope.core.compile_results import INDEX_FILE, IR_FOLDER, KERNELS_FILE, Compilation, Kernel
@@ -40,10 +40,7 @@ def run_compilation(
             layer=layer,
             input_shapes={key: list(shape) for key, shape in shapes.items()},
             passes=taken.steps,
-            kernels=[
-                kernel.model_copy(update={"nodes": [node for owner in kernel.layers for node in nodes[owner]]})
-                for kernel in taken.kernels
-            ],
+            kernels=[_with_nodes(kernel, nodes) for kernel in taken.kernels],
             removed_layers=[one for one in removed_layers(taken.summary, plan.network) if layer in (None, one.name)],
             notes=list(build_notes(taken.summary)),
         )
@@ -95,6 +92,13 @@ def _nodes_by_layer(network: Network) -> dict[str, list[str]]:
         ordered = sorted(nodes, key=graph.positions.__getitem__)
         names.setdefault(owner, []).extend(name or node.name for node in ordered for name, _ in node.sources)
     return names
+
+
+def _with_nodes(kernel: Kernel, nodes: Mapping[str, Sequence[str]]) -> Kernel:
+    """The index check of a node that is in no layer has that node's name in place of a layer's."""
+    names = [node for owner in kernel.layers for node in nodes.get(owner, ())]
+    names += [owner for owner in kernel.layers if owner not in nodes and owner not in names]
+    return kernel.model_copy(update={"nodes": names})
 
 
 def _write_kernels(path: Path, kernels: Sequence[Kernel]) -> None:

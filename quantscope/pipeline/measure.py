@@ -175,10 +175,13 @@ class Measurer:
             try:
                 frame = self._plans[run].in_baseline_units(engine.run(sample.inputs, traced))
             except EngineError as error:
-                raise EngineError(
-                    f"schemes.{run} fails on sample {sample.id}, which the baseline runs: {error} If quantization has "
-                    "changed an index or a size there, give the layers before that node `precision: fp32`."
-                ) from error
+                message = f"schemes.{run} fails on sample {sample.id}, which the baseline runs: {error}"
+                if engine.name == "onnxruntime":  # the TVM engine's errors carry their own advice
+                    message += (
+                        " If quantization has changed an index or a size there, "
+                        "give the layers before that node `precision: fp32`."
+                    )
+                raise EngineError(message) from error
             self._comparer.add_outputs(shard.statistics[run], frame, reference, sample.inputs)
             if traced:
                 self._comparer.add_layers(shard.statistics[run], frame, reference, sample.inputs, position)

@@ -13,6 +13,7 @@ from tvm import relax
 
 from quantscope.core.arrays import Array
 from quantscope.core.cache import Cache
+from quantscope.core.errors import EngineError
 from quantscope.engines.tvm.codegen import link
 from quantscope.engines.tvm.frontend.module import Imported, Slot
 from quantscope.engines.tvm.machine import Machine
@@ -49,7 +50,7 @@ class Executable:
                 main = relax.VirtualMachine(self._linked, tvm.cpu())["main"]
         results = main(*(tvm.runtime.tensor(np.asarray(values, order="C")) for values in inputs))
         tensors: dict[str, Array] = {}
-        counts: dict[str, Counter[str]] = {"nonfinite": Counter(), "overflow": Counter()}
+        counts: dict[str, Counter[str]] = {"nonfinite": Counter(), "overflow": Counter(), "index": Counter()}
         for place, slot in enumerate(self._slots):
             if slot.kind == "tensor" and slot.name in narrowed:
                 counts["nonfinite"][slot.name] = int(np.count_nonzero(~np.isfinite(np.from_dlpack(results[place]))))
@@ -60,8 +61,15 @@ class Executable:
                 elif count := np.count_nonzero(values):
                     counts[slot.kind][slot.name] += int(count)
         self._idle.put(main)
+        if counts["index"]:
+            raise EngineError(
+                f"An index of node {next(iter(counts['index']))!r} is out of range. "
+                "If quantization has changed it, give the layers before that node `precision: fp32`."
+            )
         return Outcome(tensors, dict(+counts["nonfinite"]), dict(counts["overflow"]))
 
 
 def _is_wanted(slot: Slot, wanted: Wanted) -> bool:
-    return slot.kind == "overflow" or slot.name in (wanted.tensors if slot.kind == "tensor" else wanted.watched)
+    if slot.kind in ("overflow", "index"):
+        return True
+    return slot.name in (wanted.tensors if slot.kind == "tensor" else wanted.watched)

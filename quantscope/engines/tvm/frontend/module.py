@@ -14,7 +14,14 @@ from quantscope.core.encoding import FP16, FP32, Encoding
 from quantscope.core.errors import InputError
 from quantscope.core.sample import InputSpec
 from quantscope.engines.tvm.frontend.integer import IntegerEmitter
-from quantscope.engines.tvm.frontend.nodes import Site, Unsupported, check_operator, convert, is_doubtful
+from quantscope.engines.tvm.frontend.nodes import (
+    Site,
+    Unsupported,
+    bounded_indices,
+    check_operator,
+    convert,
+    is_doubtful,
+)
 from quantscope.engines.tvm.passes.body import Body, Expr, Module, constant, static_shape
 from quantscope.engines.tvm.program import Program
 from quantscope.model import operators
@@ -36,11 +43,12 @@ class NotImportable(InputError):
 class Slot:
     """One field of the tuple that `main` returns.
 
-    It is the tensor `name` as the hardware holds it, or flags: for elements of that tensor that are not finite, or for
-    the accumulators of the layer `name` that overflowed. `layer` is None for a model output that no layer computes.
+    It is the tensor `name` as the hardware holds it, or flags: for elements of that tensor that are not finite, for
+    the accumulators of the layer `name` that overflowed, or for the indices of the node `name` that are out of range.
+    `layer` is None for what no layer computes.
     """
 
-    kind: Literal["tensor", "nonfinite", "overflow"]
+    kind: Literal["tensor", "nonfinite", "overflow", "index"]
     name: str
     layer: str | None
 
@@ -104,6 +112,7 @@ class _Importer:
         self.outputs: list[tuple[Slot, Expr]] = []
         self.doubtful: dict[Node, Graph] = {}
         self.prefix = ""
+        self.layer: str | None = None
 
     def run(self, shapes: Mapping[str, Shape]) -> Imported:
         for spec in self.graph.inputs:
@@ -131,7 +140,8 @@ class _Importer:
         owners = {node: planned for planned in layers for node in planned.layer.nodes}
         for node in self.graph.nodes:
             owner = owners.get(node)
-            self.prefix = _identifier(owner.layer.name if owner else node.name)
+            self.layer = owner.layer.name if owner else None
+            self.prefix = _identifier(self.layer or node.name)
             try:
                 if owner is None:
                     self._add_plain_node(node)
@@ -151,7 +161,12 @@ class _Importer:
 
     def _convert(self, node: Node, inputs: list[Expr | Array | None]) -> dict[str, Expr]:
         check_operator(node)
-        results = convert(Site(self.builder, node, inputs, self.graph.opsets[""]))
+        site = Site(self.builder, node, inputs, self.graph.opsets[""])
+        if checked := bounded_indices(site):
+            indices, flags = checked
+            site = replace(site, inputs=[inputs[0], indices, *inputs[2:]])
+            self.outputs.append((Slot("index", node.name, self.layer), self._emit(flags)))
+        results = convert(site)
         self._note_if_doubtful(node)
         return {name: self._emit(result) for name, result in zip(node.outputs, results, strict=False) if name}
 

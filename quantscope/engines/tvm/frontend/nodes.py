@@ -28,6 +28,7 @@ _TESTED = frozenset(
         *("Reshape", "Flatten", "Transpose", "Concat", "Gather", "Identity"),
     }
 )
+_INDEXED = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND")
 
 
 class Unsupported(Exception):
@@ -83,6 +84,25 @@ def is_doubtful(node: Node) -> bool:
         is_implicit = node.attribute("auto_pad", "NOTSET") != "NOTSET" or "output_shape" in node.attributes
         return is_implicit or bool(node.attribute("ceil_mode", 0))
     return node.kind not in _TESTED or len(node.writes) > 1
+
+
+def bounded_indices(site: Site) -> tuple[Expr, Expr] | None:
+    """For a node with computed indices: those kept inside the table, and flags for the ones that were outside it.
+
+    TVM's kernels do not check an index, so they would read or write other memory.
+    """
+    node = site.node
+    if node.op not in _INDEXED or isinstance(site.given(1), np.ndarray):
+        return None
+    if node.op.endswith("ND"):
+        lengths = np.array(site.shape(0)[node.attribute("batch_dims", 0) :][: site.shape(1)[-1]])
+    else:
+        lengths = np.array(site.shape(0)[node.attribute("axis", 0)])
+    zero, length, last = (constant(number, site.dtype(1)) for number in (0, lengths, lengths - 1))
+    indices = site.tensor(1)
+    indices = site.builder.emit(op.where(op.less(indices, zero), op.add(indices, length), indices))
+    bounded = site.builder.emit(op.minimum(op.maximum(indices, zero), last))
+    return bounded, op.not_equal(bounded, indices)
 
 
 def failure(error: Exception) -> str:
@@ -178,14 +198,11 @@ def _average_pool(site: Site) -> Expr:
 
 
 def _gather(site: Site) -> Expr:
-    """TVM's own reads beyond the table for an index that is out of range. The baseline refuses such a sample."""
-    axis = site.node.attribute("axis", 0) % len(site.shape(0))
-    length, indices = site.shape(0)[axis], site.given(1)
+    """Computed indices have been through `bounded_indices`."""
+    axis, indices = site.node.attribute("axis", 0) % len(site.shape(0)), site.given(1)
     if isinstance(indices, np.ndarray):
-        return op.take(site.tensor(0), constant(indices % length), axis)
-    zero, last = constant(0, site.dtype(1)), constant(length - 1, site.dtype(1))
-    indices = op.where(op.less(indices, zero), op.add(indices, constant(length, site.dtype(1))), indices)
-    return op.take(site.tensor(0), op.minimum(op.maximum(indices, zero), last), axis)
+        indices = constant(indices % site.shape(0)[axis])
+    return op.take(site.tensor(0), indices, axis)
 
 
 def _clip(site: Site) -> Expr:
