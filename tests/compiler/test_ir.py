@@ -35,6 +35,13 @@ def test_kernels_map_to_onnx_nodes(cnn, options):
     assert [kernel.nodes for kernel in kernels if "matmul" in kernel.name] == [["fc"]]
 
 
+@pytest.mark.parametrize("precision", ["int8", "amp"])
+def test_the_kernel_that_rounds_the_input_is_not_the_first_convolutions(cnn, precision):
+    kernels = quantscope.compile(cnn(precision)).kernels
+    assert kernels[0].layers == ["x"]
+    assert all(len(kernel.layers) == 1 for kernel in kernels)
+
+
 def test_without_fusion_there_are_more_kernels(cnn):
     assert len(quantscope.compile(cnn("int8", fuse=False)).kernels) > 2 * len(quantscope.compile(cnn("int8")).kernels)
 
@@ -67,7 +74,7 @@ def test_odd_layer_names_stay_text(tmp_path):
     folder = tmp_path / "out" / "ir"
     assert (folder / "000-Import.txt").read_text().splitlines()[0] == r"# layer '=../../up\n# line'"
     with (folder / "kernels.csv").open(newline="") as file:
-        assert {row["nodes"] for row in csv.DictReader(file)} == {f"'{name}"}
+        assert {row["nodes"] for row in csv.DictReader(file)} == {r"'=../../up\n# line"}
 
 
 def test_a_users_own_ir_folder_is_not_replaced(cnn, tmp_path):

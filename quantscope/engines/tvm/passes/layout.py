@@ -33,7 +33,7 @@ _POOLS = (*MAX_POOLS, "nn.avg_pool1d", "nn.avg_pool2d", "nn.avg_pool3d")
 def channels_last(module: Module) -> Module:
     if (body := Body.read(module)) is None or OUTPUT_AXES in module["main"].attrs:
         return module
-    layouts = _Layouts(Rewrite(module))
+    layouts = _Layouts(Rewrite(module), set(body.outputs))
     for value in body.values:
         layouts.place(value)
     stored = [layouts.stored(value) for value in body.outputs]
@@ -48,8 +48,9 @@ def _in_order(value: Value) -> Shape:
 class _Layouts:
     """Tracks each value's copies. The copy with axes `a` holds `value.transpose(a)`."""
 
-    def __init__(self, rewrite: Rewrite) -> None:
+    def __init__(self, rewrite: Rewrite, outputs: set[Value]) -> None:
         self.rewrite = rewrite
+        self._outputs = outputs
         self._copies: dict[Value, dict[Shape, Expr]] = {}
         self._unbound: set[Value] = set()
 
@@ -139,7 +140,8 @@ class _Layouts:
     def _operand(self, value: Value, axes: Shape) -> Expr:
         """Transposes codes before they are widened and centred, since kernels do those steps as they read."""
         widens = value.operator == "astype" or (value.operator == "subtract" and not value.arguments[1].shape)
-        if not widens or self.stored(value)[1] == axes:
+        # Past an output, this layer would repeat the last steps of the layer before it, and not read what that returns.
+        if not widens or value in self._outputs or self.stored(value)[1] == axes:
             return self._copy(value, axes)
         parts = [self._operand(value.arguments[0], axes), *(self._copy(part, ()) for part in value.arguments[1:])]
         return self.rewrite.add(relax.Call(value.binding.value.op, parts, value.attributes), value)
