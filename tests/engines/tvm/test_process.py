@@ -157,6 +157,12 @@ def test_a_tile_that_llvm_can_miscompile():
     np.testing.assert_array_equal(actual, np.tile(feed["x"], (7, 6, 4, 2)))
 
 
+def test_nan_is_true():
+    model = parse("(float[1,3] x) => (bool[] y) { a = Log (x)  y = Cast <to = 9> (a) }")
+    feed = {"x": np.float32([[-1, 1, 2]])}
+    assert run(calibrated(model, feed, precision="fp32"), feed).tensors["y"].codes.tolist() == [[True, False, True]]
+
+
 def test_the_report_has_each_layers_arithmetic_and_overflows(tmp_path):
     model = parse("(float[N,3] x) => (float[N,2] y) { a = MatMul (x, w)  y = Tanh (a) }", w=WEIGHTS)
     onnx.save(model, tmp_path / "model.onnx")

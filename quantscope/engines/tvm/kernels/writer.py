@@ -175,7 +175,9 @@ def like(value: float, other: Expr) -> Expr:
 def cast(value: Expr, dtype: str) -> Expr:
     if scalar_type(value) == dtype:
         return value
-    return tirx.NE(value, like(0, value)) if dtype == "bool" else tirx.Cast(vector_type(dtype, lanes_of(value)), value)
+    if dtype == "bool":
+        return tirx.Not(tirx.EQ(value, like(0, value)))  # true for NaN, unlike TIR's NE
+    return tirx.Cast(vector_type(dtype, lanes_of(value)), value)
 
 
 def intrinsic(name: str, *arguments: Expr) -> Expr:
