@@ -32,7 +32,7 @@ def find_obstacle(network: Network, shapes: Sequence[Mapping[str, Shape]]) -> st
 
 def check_options(options: Compile) -> None:
     """Refuse a pass that is unknown or cannot be loaded, before any long work."""
-    shared_child().call("tools.catalog.check_options", options, Toolchain.from_environment().cpu)
+    shared_child().call("sessions.check_options", options, Toolchain.from_environment().cpu)
 
 
 class TvmEngine:

@@ -10,6 +10,7 @@ import tvm
 from quantscope.core.arrays import Array, Shape
 from quantscope.core.cache import Cache
 from quantscope.core.compile_results import BuildSummary
+from quantscope.core.config.compile import Compile
 from quantscope.engines.tvm.audit import audit
 from quantscope.engines.tvm.executable import Executable
 from quantscope.engines.tvm.frontend.module import Imported, NotImportable, import_program
@@ -91,6 +92,11 @@ def close_session(number: int) -> str | None:
     if cache.built:
         cache.drop_unused()
     return str(cache.failure) if cache.failure else None
+
+
+def check_options(options: Compile, cpu: str | None) -> None:
+    with building:  # a file of passes may build IR as it loads
+        passes_for(options, Machine.chosen(cpu))
 
 
 def obstacle(program: Program, shapes: Sequence[Mapping[str, Shape]], toolchain: Toolchain) -> str | None:

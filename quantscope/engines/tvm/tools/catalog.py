@@ -42,10 +42,6 @@ def passes_for(options: Compile, machine: Machine) -> list[Pass]:
     return [*chosen, *(step for step in lowering if step.origin == "required" or step.name not in options.disable)]
 
 
-def check_options(options: Compile, cpu: str | None) -> None:
-    passes_for(options, Machine.chosen(cpu))
-
-
 def label(name: str) -> str:
     """A pass's name without its file's folder."""
     return f"{hook_file(name).name}:{name.rpartition(':')[2]}" if ":" in name else name
