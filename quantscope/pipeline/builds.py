@@ -1,6 +1,6 @@
 """What a report says about a TVM build: what the scheme's passes did, and whether the compiler is at fault."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from quantscope.core.compile_results import BuildSummary, PassEffect, RemovedLayer
 from quantscope.core.results import Finding, Row, Run
@@ -68,8 +68,12 @@ def build_notes(summary: BuildSummary) -> Iterator[str]:
             yield f"Pass {effect.number}, {effect.name}, changed nothing.{_hint(effect, summary)}"
     for name in dict.fromkeys(layer.by for layer in summary.removed_layers):
         layers = [layer.name for layer in summary.removed_layers if layer.by == name]
-        rest = f" and {len(layers) - _NAMED_LAYERS} more" if len(layers) > _NAMED_LAYERS else ""
-        yield f"After {name}, these layers no longer exist: {', '.join(layers[:_NAMED_LAYERS])}{rest}."
+        yield f"After {name}, these layers no longer exist: {_some(layers)}."
+
+
+def _some(layers: Sequence[str]) -> str:
+    rest = f" and {len(layers) - _NAMED_LAYERS} more" if len(layers) > _NAMED_LAYERS else ""
+    return f"{', '.join(layers[:_NAMED_LAYERS])}{rest}"
 
 
 def _hint(effect: PassEffect, summary: BuildSummary) -> str:
@@ -90,11 +94,17 @@ def with_importer_check(study: Study, runs: Mapping[str, Run]) -> dict[str, Run]
         return dict(runs)
     count = compared_count(study.config.compare, len(study.splits.eval))
     bench = Bench(in_fp32(study.network, study.target))
-    gaps = bench.run(Recipe(), study.prepared(study.splits.eval.take(count))).gaps
+    result = bench.run(Recipe(), study.prepared(study.splits.eval.take(count)))
+    gaps = result.gaps
+    note = f"TVM's fp32 build agrees with onnxruntime on {count} samples, so the importer is not at fault."
+    if result.unchecked:
+        note = (
+            f"TVM's fp32 build agrees with onnxruntime on {count} samples, where it can be checked. "
+            f"These layers follow a TopK or read NaN or infinity, and cannot: {_some(result.unchecked)}."
+        )
 
     def checked(name: str, run: Run) -> Run:
         if not gaps and name in suspects:
-            note = f"TVM's fp32 build agrees with onnxruntime on {count} samples, so the importer is not at fault."
             return run.model_copy(update={"notes": [*run.notes, note]})
         if not gaps or run.engine != "tvm":
             return run

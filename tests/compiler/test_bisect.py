@@ -131,6 +131,18 @@ def test_an_error_finding_has_the_importer_checked(cnn, sabotage):
     assert (first.kind, first.severity, first.layer, second) == ("compiler_mismatch", "error", "pool", clipping)
 
 
+def test_the_importer_is_not_acquitted_of_layers_that_cannot_be_checked(tmp_path):
+    text = "net (float[1, 4] x) => (y) { [topk] top, places = TopK(x, two) [tanh] y = Tanh(top) }"
+    model = tiny.save_model(tmp_path, text, two=np.array([2]))
+    config = quantscope.load_config(
+        tiny.config_for(model, {"x": tiny.normal(3, 4)}, {"s": {"precision": "int8"}}, engine="tvm")
+    )
+    clipping = Finding(kind="clipping", severity="error", layer="tanh", message="")
+    run = quantscope.evaluate(config).runs["s"].model_copy(update={"findings": [clipping], "notes": []})
+    (note,) = with_importer_check(open_study(config), {"s": run})["s"].notes
+    assert note.endswith("topk, tanh.") and "not at fault" not in note
+
+
 @pytest.mark.parametrize("tolerance", [0, 1, float("nan")])
 def test_a_tolerance_that_means_nothing_is_refused(cnn, tolerance):
     with pytest.raises(quantscope.InputError, match="above 0 and below 1"):
