@@ -30,9 +30,8 @@ def run_compilation(
         layer = None if layer is None else _find_layer(layer, study.network)
         name, options, plan = plan_for_tvm(study, scheme_name, progress)
         shapes = {key: values.shape for key, values in study.prepared(study.splits.eval)[0].inputs.items()}
-        taken: Snapshots = shared_child().call(
-            "tools.snapshots.take", Program.of(plan), shapes, options, Toolchain.from_environment(), layer
-        )
+        setting = Program.of(plan), shapes, options, Toolchain.from_environment()
+        taken: Snapshots = shared_child().call("tools.snapshots.take", *setting, layer, options=options)
         nodes = _nodes_by_layer(plan.network)
         result = Compilation(
             scheme=name,

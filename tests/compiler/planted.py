@@ -1,5 +1,7 @@
 """Passes with known faults, as a user would write them."""
 
+import os
+
 import numpy as np
 import tvm
 from tvm import relax
@@ -57,6 +59,10 @@ def harmless(module):
 
 def raises(module):
     raise ValueError("no such pattern")  # the line that is reported
+
+
+def ends_the_process(module):
+    os._exit(7)
 
 
 def forgets_to_return(module):

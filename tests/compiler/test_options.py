@@ -146,3 +146,10 @@ def test_an_overflow_that_a_pass_causes_shows_on_a_sample_that_is_not_compared(t
     model = tiny.save_model(tmp_path, text, w=[[300.0], [1.0]])
     row = tiny.rows_of(run_of(tiny.config_for(model, {"x": x}, {"s": scheme}, compare={"samples": 2})))["fc"]
     assert (row.status, row.nonfinite_values) == ("nonfinite", 1)
+
+
+@pytest.mark.parametrize("command", ["evaluate", "compile", "bisect"])
+def test_a_crash_under_the_schemes_passes_points_to_them(cnn, planted, command):
+    """Such a scheme cannot run on onnxruntime, so that would be no advice."""
+    with pytest.raises(quantscope.EngineError, match=r"exited with code 7.*`compile.disable` to find it\.$"):
+        getattr(quantscope, command)(cnn(passes=[planted("ends_the_process")]))

@@ -12,6 +12,7 @@ import threading
 from typing import Any
 
 from quantscope.core import codec
+from quantscope.core.config.compile import Compile
 from quantscope.core.errors import EngineError, InputError
 
 
@@ -43,8 +44,8 @@ class Child:
     def is_running(self) -> bool:
         return self.owner == os.getpid() and self.process.poll() is None
 
-    def call(self, function: str, *arguments: object) -> Any:
-        """Run `module.function` of this package in the child."""
+    def call(self, function: str, *arguments: object, options: Compile | None = None) -> Any:
+        """Run `module.function` of this package in the child. The scheme's `options` decide the advice on a crash."""
         try:
             channel = self._channel()
             try:
@@ -54,7 +55,7 @@ class Child:
                 channel.close()
                 raise
         except (EOFError, OSError) as error:
-            raise EngineError(self._cause_of_death(error)) from error
+            raise EngineError(f"{self._cause_of_death(error)} {_advice(options)}") from error
         self._idle.put(channel)
         if exit_code:
             raise InputError(answer) if exit_code == InputError.exit_code else EngineError(answer)
@@ -88,7 +89,7 @@ class Child:
         if code == -signal.SIGKILL:
             how += ", perhaps for lack of memory"
         last_words = self._last_words() if code > 0 or code == -signal.SIGABRT else ""
-        return f"The TVM process {how}.{last_words} Use `engine: onnxruntime` to do without it."
+        return f"The TVM process {how}.{last_words}"
 
     def _last_words(self) -> str:
         if self._log.closed:
@@ -96,6 +97,12 @@ class Child:
         self._log.seek(0)
         lines = self._log.read().decode(errors="replace").strip().splitlines()
         return f" Its last output was {lines[-1][:300]!r}." if lines else ""
+
+
+def _advice(options: Compile | None) -> str:
+    if options and any(name not in options.disable for name, _ in options.calls):
+        return "One of `compile.passes` may be at fault. Use `compile.disable` to find it."
+    return "Use `engine: onnxruntime` to do without it."
 
 
 _lock = threading.Lock()

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -32,7 +32,7 @@ def find_obstacle(network: Network, shapes: Sequence[Mapping[str, Shape]]) -> st
 
 def check_options(options: Compile) -> None:
     """Refuse a pass that is unknown or cannot be loaded, before any long work."""
-    shared_child().call("sessions.check_options", options, Toolchain.from_environment().cpu)
+    shared_child().call("sessions.check_options", options, Toolchain.from_environment().cpu, options=options)
 
 
 class TvmEngine:
@@ -57,7 +57,7 @@ class TvmEngine:
 
     def run(self, feed: Feed, traced: bool) -> Frame:
         inputs = [np.asarray(feed[spec.name], spec.dtype) for spec in self._plan.network.graph.inputs]
-        outcome: Outcome = self._child.call("sessions.run", self._session, inputs, None if traced else self._untraced)
+        outcome: Outcome = self._call("run", inputs, None if traced else self._untraced)
         narrowed = set(self.summary(feed).fp16_tensors)
         tensors = {name: self._tensor(name, codes, name in narrowed) for name, codes in outcome.tensors.items()}
         return Frame(tensors, outcome.nonfinite, outcome.overflows)
@@ -66,8 +66,11 @@ class TvmEngine:
         """What the scheme's own passes do to the build for this sample's shapes."""
         shapes = tuple(np.shape(feed[spec.name]) for spec in self._plan.network.graph.inputs)
         if self._recipe.options.passes and shapes not in self._summaries:
-            self._summaries[shapes] = self._child.call("sessions.summarize", self._session, shapes)
+            self._summaries[shapes] = self._call("summarize", shapes)
         return self._summaries.get(shapes, _NO_PASSES)
+
+    def _call(self, function: str, *arguments: object) -> Any:
+        return self._child.call(f"sessions.{function}", self._session, *arguments, options=self._recipe.options)
 
     def _tensor(self, name: str, codes: Array, is_narrowed: bool) -> Tensor:
         """A pass that computes a tensor in fp16 widens it to return it. This undoes that, if it is lossless."""

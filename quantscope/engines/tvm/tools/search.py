@@ -91,7 +91,7 @@ class Search:
     def _in_child(self, function: str, sample: Sample, *arguments: object) -> Any:
         shapes = {name: values.shape for name, values in sample.inputs.items()}
         setting = Program.of(self.bench.plan), shapes, self.options, Toolchain.from_environment()
-        return shared_child().call(f"tools.snapshots.{function}", *setting, *arguments)
+        return shared_child().call(f"tools.snapshots.{function}", *setting, *arguments, options=self.options)
 
 
 def _change(before: TrialResult, after: TrialResult) -> list[OutputChange]:
