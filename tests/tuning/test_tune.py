@@ -10,6 +10,7 @@ from tiny import normal, save_model, small_cnn
 
 import quantscope
 from quantscope import InputError
+from quantscope.analysis.tuning import search
 
 
 def tuning_config(model, make, goal, scheme=None, calibration=40, **keys):
@@ -240,3 +241,25 @@ def test_the_result_is_confirmed_in_the_schemes_own_engine(tmp_path):
     config = tuning_config(small_cnn(tmp_path), uniform(3, 8, 8), {"min_sqnr_db": 15}, {"engine": "tvm"})
     result = quantscope.tune(config)
     assert (result.engine, result.tuned_scheme["engine"], result.met) == ("tvm", "tvm", True)
+
+
+def test_free_settings_get_another_turn_before_a_dear_raise(tmp_path, monkeypatch):
+    """Raising the offset's layers is almost free, and raising a MatMul is not. The goal needs both."""
+    text = """g (float[N, 1024] x) => (float[N, 1024] y) {
+        [first] a = MatMul(x, w1)
+        [relu] s = Relu(a)
+        [shift] b = Add(s, offset)
+        [back] c = Sub(b, offset)
+        [last] y = MatMul(c, w2)
+    }"""
+    model = save_model(tmp_path, text, w1=normal(1024, 1024, scale=0.05), w2=normal(1024, 1024, seed=1), offset=200.0)
+    costs, improve = [], search.improve_layers
+
+    def watched(trials, survey, point, *arguments, **options):
+        costs.append(point.figures.cost)
+        return improve(trials, survey, point, *arguments, **options)
+
+    monkeypatch.setattr(search, "improve_layers", watched)
+    result = quantscope.tune(tuning_config(model, uniform(1024), {"min_sqnr_db": 40}, calibration=20))
+    assert result.result.cost > 1.4
+    assert any(1 < cost < 1.005 for cost in costs)

@@ -1,6 +1,7 @@
 """Raises layers in the order that the knapsack predicts, and measures each step."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,16 @@ _STEPS = 3
 _MOST_SOLUTIONS = 6
 # Aim at least this far below the current noise, so that a near miss does not take many small steps.
 _LEAST_AIM_DB = 0.5
+# Raising that costs less than this is as good as free.
+NEGLIGIBLE_COST = 0.005
 
 
-def raise_layers(trials: Trials, survey: Survey, point: Point) -> Point:
-    """Until the goal is met with a margin, or nothing that the target and `max_cost` allow helps any more."""
-    best = point
+def raise_layers(trials: Trials, survey: Survey, point: Point, repair: Callable[[Point], Point]) -> Point:
+    """Until the goal is met with a margin, or nothing that the target and `max_cost` allow helps any more.
+
+    The cheap moves change which layers are noisiest. So `repair` has a turn after them, before any dear one.
+    """
+    best, may_repair = point, True
     for _ in range(_MOST_SOLUTIONS):
         share_to_remain = 10 ** (-max(trials.excess_db(point, margin=True), _LEAST_AIM_DB) / 10)
         measured = survey.measure(point, share_to_remain)
@@ -30,6 +36,9 @@ def raise_layers(trials: Trials, survey: Survey, point: Point) -> Point:
         knapsack = Knapsack(trials.plan(point.scheme), loads)
         limit = float(trials.goal.loads(point.score).max()) * share_to_remain
         moves = knapsack.solve(limit, trials.goal.keys.max_cost)
+        cheap = list(takewhile(lambda move: move.cost < NEGLIGIBLE_COST, moves))
+        pauses = may_repair and 0 < len(cheap) < len(moves)
+        moves, may_repair = cheap if pauses else moves, may_repair and not pauses
         alone = {source: survey.alone_db(point, estimate) for source, estimate in measured.items()}
         taken = too_few = 0
         for end in _step_ends(len(moves)):
@@ -41,6 +50,8 @@ def raise_layers(trials: Trials, survey: Survey, point: Point) -> Point:
             if end < len(moves) and not tried.gain.is_measurable and not trials.is_done(tried):
                 continue
             point, taken = tried, end
+            if pauses and end == len(moves) and not trials.is_done(point):
+                point = repair(point)
             if trials.is_done(point):
                 return point
             newly_met = trials.is_done(point, margin=False) and not trials.is_done(best, margin=False)

@@ -3,17 +3,19 @@
 from quantscope.analysis.tuning.global_repairs import GlobalRepairs
 from quantscope.analysis.tuning.layer_repairs import improve_layers
 from quantscope.analysis.tuning.path import Point, Trials
-from quantscope.analysis.tuning.raising import raise_layers
+from quantscope.analysis.tuning.raising import NEGLIGIBLE_COST, raise_layers
 from quantscope.analysis.tuning.sources import Survey
 from quantscope.core.config.scheme import Scheme
-
-# Raising that costs less than this is not worth another round of repairs.
-_NEGLIGIBLE_COST = 0.005
 
 
 def search(trials: Trials, scheme: Scheme) -> Point:
     """Free changes go on until the goal is met with a margin. Cost is spent only if the goal itself is missed."""
     repairs, survey = GlobalRepairs(trials), Survey(trials)
+
+    def repair_again(point: Point) -> Point:
+        point = improve_layers(trials, survey, point, scheme, before_raising=False)
+        return repairs.improve(point)
+
     point = trials.start(scheme)
     may_raise = trials.goal.affords(point.figures.cost * (1 + 1e-6))
     for _ in range(2):
@@ -21,8 +23,8 @@ def search(trials: Trials, scheme: Scheme) -> Point:
     if not trials.is_done(point):
         point = improve_layers(trials, survey, point, scheme, before_raising=may_raise)
     if may_raise and not trials.is_done(point, margin=False):
-        raised = raise_layers(trials, survey, point)
-        if trials.is_done(raised) and raised.figures.cost < point.figures.cost + _NEGLIGIBLE_COST:
+        raised = raise_layers(trials, survey, point, repair_again)
+        if trials.is_done(raised) and raised.figures.cost < point.figures.cost + NEGLIGIBLE_COST:
             return raised
         repaired = repairs.improve(raised, until_done=False)
         point = raised if repaired is raised else _with_fewer_raised(trials, raised, repaired)
