@@ -59,13 +59,13 @@ class Checkpoint:
         self._memory = memory
         self._due = time.monotonic() + CHECKPOINT_SECONDS
 
-    def resume(self) -> tuple[int, Any]:
-        """How many samples were done, and their total; (0, None) at first."""
-        return self._memory.recall() or (0, None)
+    def resume(self) -> Any:
+        """The last total that was saved; None at first."""
+        return self._memory.recall()
 
-    def offer(self, done: int, total: object) -> None:
+    def offer(self, total: object) -> None:
         if self._memory and (now := time.monotonic()) >= self._due:
-            self._memory.keep((done, total))
+            self._memory.keep(total)
             self._due = now + max(CHECKPOINT_SECONDS, 30 * (time.monotonic() - now))
 
     def discard(self) -> None:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -107,15 +107,19 @@ class Measurer:
         rest = Checkpoint(checkpoints.given("outputs"))
 
         work = partial(self._shard, samples, None)
-        total = self._fold(
-            work, range(compared), len(samples), layers, "comparing layers" if progress else None, outputs
-        )
+        start = Measurements.empty(self._engines, self._scorer, len(samples))
+        total = self._fold(work, range(compared), start, layers, "comparing layers" if progress else None, outputs)
         self._comparer.release()
         for name, writer in self._writers.items():
             writer.finish(total.saved[name])
         work = partial(self._shard, samples, outputs)
-        others = range(compared, len(samples))
-        total.merge(self._fold(work, others, len(others), rest, "evaluating" if progress else None, outputs))
+        # It goes on in the same records, so that a large set's are never held twice.
+        start = Measurements({name: RunStatistics() for name in self._engines}, total.records)
+        others = self._fold(
+            work, range(compared, len(samples)), start, rest, "evaluating" if progress else None, outputs
+        )
+        total.records = others.records
+        total.merge(replace(others, records={}))
         outputs.finish(len(samples) - compared)
         layers.discard()
         rest.discard()
@@ -125,20 +129,19 @@ class Measurer:
         self,
         work: Callable[[range], Measurements],
         positions: range,
-        samples: int,
+        total: Measurements,
         checkpoint: Checkpoint,
         label: str | None,
         outputs: BaselineOutputs,
     ) -> Measurements:
-        """The total has room for the records of `samples` samples."""
-        total = Measurements.empty(self._engines, self._scorer, samples)
-        done, saved = checkpoint.resume()
-        if saved:
+        """`total` has the records of the samples before `positions`, and no statistics. A checkpoint replaces it."""
+        if saved := checkpoint.resume():
+            total = Measurements.empty(self._engines, self._scorer, positions.stop)
             total.merge(saved)
-        for shard in map_shards(work, positions[done:], label, portable=True):
+        for shard in map_shards(work, range(len(total.records[BASELINE]), positions.stop), label, portable=True):
             outputs.add(shard.baseline_outputs)
             total.merge(shard)
-            checkpoint.offer(len(total.records[BASELINE]), total)
+            checkpoint.offer(total)
         return total
 
     def _shard(self, samples: Sequence[Sample], outputs: BaselineOutputs | None, positions: range) -> Measurements:
