@@ -191,12 +191,14 @@ def check_fault(study: Study, plans: dict[str, Plan], fault: str, count: int, ra
         is_named = tally["planted"] % 2 == 0
         blamed = blamed_layers(study, plan, codes, sample, is_named)
         tally.update(planted=1, located=int(blamed == [layer.name]))
+        tally[scheme] += 1
         if blamed != [layer.name]:
             form = "named" if is_named else "numbered"
             print(f"  missed: {layer.name}, {scheme}, sample {sample.id}, {form}, {steps} steps; blamed {blamed}")
     print(
         f"{fault}: {tally['located']} of {tally['planted']} located "
-        f"({tally['void']} more moved no code by over one step, as rounding may, and were drawn again)",
+        f"({tally['void']} more moved no code by over one step, as rounding may, and were drawn again). "
+        f"Planted in: {', '.join(f'{scheme} {tally[scheme]}' for scheme in plans)}",
         flush=True,
     )
 

@@ -230,3 +230,35 @@ def test_a_bias_correction_does_not_excuse_one_wrong_logit(tmp_path, is_spread):
     run = judge(model, {"h": (codes, 1 / 4), "y": (np.rint(logits / 2e-4).astype(np.int16), 2e-4)}, samples)
     assert blamed(run) == ([] if is_spread else [("device_fault", "fc")])
     assert any("a corrected bias" in note for note in run.notes) == is_spread
+
+
+@pytest.mark.parametrize("is_swapped", [True, False])
+def test_swapped_channels_show_though_an_outlier_leaves_them_few_codes(tmp_path, is_swapped):
+    model = save_model(tmp_path, "m (float[N, 64, 32] x) => (float[N, 64, 32] y) { [scale] y = Mul(x, k) }", k=0.7)
+    samples = normal(1, 64, 32)
+    samples[0, 0, 0] = 150
+    codes = np.rint(samples * 0.7).astype(np.int8)
+    if is_swapped:
+        codes[..., [3, 9]] = codes[..., [9, 3]]
+    run = judge(model, {"x": (samples, None), "y": (codes, 1.0)}, samples)
+    assert blamed(run) == [("device_fault", "scale")] * is_swapped
+    assert all("3 and 9" in finding.message for finding in run.findings)
+
+
+def test_a_bias_correction_does_not_excuse_a_wrong_scale(tmp_path):
+    text = "m (float[N, 64] x) => (float[N, 500] y) { h = Tanh(x)  [fc] y = Gemm(h, w, b) }"
+    weights, bias, samples = normal(64, 500, scale=0.1), normal(500, seed=1, scale=0.1), normal(1, 64, seed=2)
+    model = save_model(tmp_path, text, w=weights, b=bias)
+    codes = np.rint(np.tanh(samples) * 2).astype(np.int8)
+    logits = 0.8 * (codes / 2 @ weights + bias)
+    run = judge(model, {"h": (codes, 1 / 2), "y": (np.rint(logits / 2e-4).astype(np.int16), 2e-4)}, samples)
+    assert blamed(run) == [("device_fault", "fc")]
+
+
+@pytest.mark.parametrize(("factor", "expected"), [(1, []), (0.8, [("device_fault", "conv3")])])
+def test_a_wrong_scale_shows_where_equalized_branches_join(model, factor, expected):
+    old, outputs, inputs = weights_of(model), GAINS[:, None, None, None], GAINS[:, None, None]
+    weights = {"w1": old["w1"] * outputs, "b1": old["b1"] * GAINS, "w2": old["w2"] / inputs}
+    weights |= {"w3": old["w3"] * outputs, "b3": old["b3"] * GAINS, "w4": old["w4"] / inputs}
+    run = judge(model, run_board(model, IMAGES, weights=weights, faults={"c": lambda values: values * factor}))
+    assert blamed(run) == expected

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from quantscope.analysis.device.patterns import own_bias
-from quantscope.analysis.device.probe import Change, Probe
+from quantscope.analysis.device.patterns import has_wrong_scale, own_bias
+from quantscope.analysis.device.probe import Allowance, Change, Probe
 from quantscope.analysis.device.residual import Residual, add_columns
 from quantscope.analysis.device.view import along
 from quantscope.core.arrays import Array
@@ -18,12 +18,17 @@ _BASELINE_SAMPLES = 4
 _CHANNEL_SPREAD = 16.0
 
 
-def find_excuse(probe: Probe, residual: Residual, is_faulty: Callable[[Residual], bool]) -> str | None:
+def find_excuse(
+    probe: Probe, residual: Residual, allowance: Allowance, is_faulty: Callable[[Residual], bool]
+) -> str | None:
     """What the compiler did, if replaying that too leaves no fault."""
     weighted = [layer for layer in probe.segment.layers if layer.weight]
     if len(weighted) == 1 and (clipped := _clipped_weights(probe, residual)) and not is_faulty(probe.residual(clipped)):
         return "clipped weights"
-    if weighted and _is_bias_correction(probe, residual, is_faulty):
+    # In a small tensor, an offset for each channel can stand in for one wrong gain.
+    from_offsets = float(residual.linear[0] @ residual.offsets**2) * (1 - len(residual.offsets) / (residual.count or 1))
+    is_scaled = has_wrong_scale(residual, allowance) and residual.noise_from_gain > from_offsets
+    if weighted and not is_scaled and _is_bias_correction(probe, residual, is_faulty):
         return "a corrected bias"
     return None
 

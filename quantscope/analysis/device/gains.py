@@ -21,6 +21,7 @@ _TELLING_RATIO = 1.5
 _UNIFORM_SPREAD = 0.05
 _CLEAR_SPREAD = 0.1
 _SPOILT_RATIO = 4.0
+_MIN_COMPARED_GAINS = 8
 _SPOILT_ERROR = 0.1
 # A reader with this much noise for its signal, with and without the gain, has a fault of its own.
 _BROKEN = 0.01
@@ -40,7 +41,7 @@ def fit_gains(view: DeviceView, sources: Mapping[str, list[str]]) -> None:
         if not readers[tensor] or tensor in view.network.graph.outputs or not _may_have_gains(view, tensor):
             continue
         probe = _probe(view, tensor)
-        if donor := _share_gains(view, probe):
+        if donor := _share_gains(view, probe, readers):
             fitted = dict.fromkeys((*sources[tensor], tensor), fitted[donor]) | fitted
         elif _shows_gains(probe.residual(positions=view.positions[:_SCREENED_SAMPLES])):
             residual = probe.residual()
@@ -66,7 +67,7 @@ def _probe(view: DeviceView, tensor: str) -> Probe:
     return Probe(view, Segment(view.network, [tensor], view.matched.cuts))
 
 
-def _share_gains(view: DeviceView, probe: Probe) -> str | None:
+def _share_gains(view: DeviceView, probe: Probe, readers: Mapping[str, list[str]]) -> str | None:
     """A sum's inputs and output have the same gains, so each channel takes the best fit among the inputs.
 
     That also gives gains to an input whose own fit a fault has spoilt. Returns an input that had gains before.
@@ -80,6 +81,13 @@ def _share_gains(view: DeviceView, probe: Probe) -> str | None:
     as_held = _without_gains(probe, tensors)
     if as_held.noise >= _BROKEN * as_held.signal:
         return None
+    if len(donors) == 2 and _differ_by_one_factor(view, *donors):
+        # One of them has a wrong scale. A tensor that other layers read too is the better witness.
+        witnesses = [name for name in donors if len(readers[name]) > 1]
+        if len(witnesses) == 1:
+            donors = witnesses
+        else:
+            view.disputed.update(donors)
     errors = np.array([view.gain_errors[name] for name in donors])
     gains = np.choose(errors.argmin(axis=0), [view.gains[name] for name in donors])
     for name in tensors:
@@ -89,6 +97,14 @@ def _share_gains(view: DeviceView, probe: Probe) -> str | None:
         else:
             view.gains[name], view.gain_errors[name] = gains, errors.min(axis=0)
     return donors[0]
+
+
+def _differ_by_one_factor(view: DeviceView, first: str, second: str) -> bool:
+    known = np.maximum(view.gain_errors[first], view.gain_errors[second]) < 2 * _SPOILT_ERROR
+    if known.sum() < _MIN_COMPARED_GAINS:
+        return False
+    low, high = np.percentile(np.log(view.gains[first] / view.gains[second])[known], [25, 75])
+    return bool(low > _CLEAR_SPREAD or high < -_CLEAR_SPREAD)
 
 
 def _may_have_gains(view: DeviceView, tensor: str) -> bool:

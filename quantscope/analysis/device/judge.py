@@ -14,6 +14,7 @@ from quantscope.analysis.device.masking import find_leak
 from quantscope.analysis.device.patterns import has_wrong_scale, lacks_bias, own_bias
 from quantscope.analysis.device.probe import WHOLE_MARGIN, Allowance, Excess, Probe, find_excess
 from quantscope.analysis.device.residual import Residual
+from quantscope.analysis.device.swaps import find_swap
 from quantscope.analysis.device.symptoms import find_symptom
 from quantscope.analysis.device.view import DeviceView
 from quantscope.core.statistics import decibels
@@ -64,18 +65,22 @@ def judge_tensors(view: DeviceView, assumptions: Assumptions, cleared: Collectio
         is_unscaled = not unscaled.isdisjoint(segment.sources)
         trial = _passing_gains_on(view, segment, assumptions) or _Trial(view, segment, assumptions)
         if tensor in cleared or not trial.is_faulty(trial.residual):
-            judgements[tensor] = trial.judgement(None) if tensor in cleared else trial.check_mask()
+            judgements[tensor] = (
+                trial.judgement(None) if tensor in cleared else trial.check_details(not origins and not is_unscaled)
+            )
         elif origins and (bypassing := _without(view, tensor, tainted, assumptions)):
             judgements[tensor] = replace(bypassing, bypasses=origins)
         elif is_unscaled:
             judgements[tensor] = replace(trial.judgement(None), explained_db=None, is_skipped=True)
         else:
             judgements[tensor] = trial.decide(any(one.blame == "inputs" for one in judgements.values()))
+        if tensor in view.disputed and not judgements[tensor].blame:
+            judgements[tensor] = replace(judgements[tensor], explained_db=None, is_skipped=True)
         if judgements[tensor].blame:
             tainted[tensor] = (tensor,)
         elif origins and not judgements[tensor].bypasses and _only_moves(segment):
             tainted[tensor] = origins
-        if view.gains and (judgements[tensor].blame or is_unscaled):
+        if view.gains and (judgements[tensor].blame or is_unscaled or tensor in view.disputed):
             unscaled.add(tensor)
     # If later layers agree with the given inputs, those were the device's. A compiler can fold preprocessing away,
     # but nothing excuses the result of a layer with weights.
@@ -137,8 +142,14 @@ class _Trial:
         measured, explained = (decibels(residual.signal, noise) for noise in (residual.noise, self._allowance.total))
         return Judgement(blame, measured, explained, self._excess, int(np.argmax(residual.samples)), remark)
 
-    def check_mask(self) -> Judgement:
-        """For a tensor whose other elements are right."""
+    def check_details(self, has_sound_inputs: bool) -> Judgement:
+        """For a tensor whose error is within the allowance."""
+        if (
+            has_sound_inputs
+            and not self._has_hidden_layers
+            and (swap := find_swap(self._probe, self.residual, self._allowance))
+        ):
+            return self.judgement("device", "Channels {} and {} hold each other's values.".format(*swap))
         if (leak := find_leak(self._probe)) is None:
             return self.judgement(None)
         position, share = leak
@@ -154,7 +165,7 @@ class _Trial:
         if segment.model_inputs and (inputs_are_wrong or (_only_moves(segment) and not segment.sources)):
             return self.judgement("inputs", None if inputs_are_wrong else self._slip())
         may_be_excused = not self._lacks_bias(residual) and not self._knows_weights
-        if may_be_excused and (excuse := find_excuse(probe, residual, self.is_faulty)):
+        if may_be_excused and (excuse := find_excuse(probe, residual, self._allowance, self.is_faulty)):
             return self.judgement(None, excuse)
         symptom = find_symptom(probe, residual, self._allowance, self._excess)
         low, high = _PLAUSIBLE_GAINS

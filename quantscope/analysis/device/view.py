@@ -40,13 +40,15 @@ class _Grid:
 @dataclass(eq=False)
 class DeviceView:
     """`positions` are the compared samples. `gains` are per-channel factors that the device's next layers undo, and
-    `gain_errors` how far each may be off, relative to it.
+    `gain_errors` how far each may be off, relative to it. `disputed` are inputs of a sum whose gains disagree:
+    one has a wrong scale, and nothing says which.
     """
 
     matched: MatchedTrace
     positions: range
     gains: dict[str, Array] = field(default_factory=dict)
     gain_errors: dict[str, Array] = field(default_factory=dict)
+    disputed: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         self._grids = {name: self._find_grid(name) for name in self.matched.cuts}
