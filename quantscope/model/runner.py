@@ -13,10 +13,12 @@ import onnxruntime as ort
 
 from quantscope.core.arrays import Array, Feed
 from quantscope.core.errors import EngineError, InputError
+from quantscope.core.heap import release_memory
 from quantscope.core.sample import InputSpec, Sample
 from quantscope.model.graph import Graph, Node
 from quantscope.model.proto import is_large, to_proto
 
+_HEAVY_BYTES = 2**27
 _UNSAFE_OPTIMIZERS = [
     # These drop a Relu or Clip before a QuantizeLinear, on assumptions about its range.
     "ReluQuantRewrite",
@@ -70,6 +72,8 @@ class Runner:
             )
         except Exception as error:  # onnxruntime's exceptions share no base class
             raise EngineError(f"onnxruntime cannot load the graph: {_reason(error)}") from error
+        if sum(value.nbytes for value in large.values()) > _HEAVY_BYTES:  # loading made copies of the weights
+            release_memory()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A session cannot travel to a cluster's worker, so it is built again there."""

@@ -32,6 +32,8 @@ from quantscope.quant.plan import Plan
 from quantscope.quant.schemes import SchemePlanner
 from quantscope.report.save import RunLog
 
+_MOST_WEIGHT_BYTES = 10**9
+
 
 @dataclass(frozen=True)
 class BaselineResult:
@@ -68,12 +70,12 @@ def run_schemes(
     log.lap("calibrate")
 
     baseline = recall.baseline.recall()
-    if missing or traces or baseline is None:
-        checkpoints = recall.baseline.given("unfinished", [places[name].key for name in missing])
-        for name in missing:
+    for group in _passes(study, missing, traces) if missing or traces or baseline is None else ():
+        checkpoints = recall.baseline.given("unfinished", [places[name].key for name in group])
+        for name in group:
             checkpoints = checkpoints.requiring(*places[name].conditions) if places[name] else Memory()
         baseline, measured = _measure(
-            study, {name: plans[name] for name in missing}, planner, scorer, traces, checkpoints, progress
+            study, {name: plans[name] for name in group}, planner, scorer, traces, checkpoints, progress
         )
         if missing or scorer.metrics:  # otherwise there was no pass
             recall.baseline.keep(baseline)
@@ -82,6 +84,12 @@ def run_schemes(
         results |= measured
     recall.tidy()
     return baseline, {name: result for name, result in results.items() if result}, plans
+
+
+def _passes(study: Study, names: list[str], traces: Path | None) -> list[list[str]]:
+    """The schemes of each pass over the data. Each engine holds the weights, so a large model's take turns."""
+    weights = sum(values.nbytes for values in study.network.graph.constants.values())
+    return [[name] for name in names] if weights * len(names) > _MOST_WEIGHT_BYTES and not traces else [names]
 
 
 def _measure(

@@ -220,3 +220,10 @@ def test_a_full_output_disk_leaves_earlier_results(config, tmp_path, monkeypatch
 def test_a_folder_in_use_is_refused(config, tmp_path):
     with staged(tmp_path / "out"), pytest.raises(quantscope.InputError, match="Another run is writing"):
         quantscope.evaluate(config, output=tmp_path / "out")
+
+
+def test_schemes_that_take_turns_give_the_same_report(config, monkeypatch):
+    together = quantscope.evaluate({**config, "cache": False})
+    monkeypatch.setattr("quantscope.pipeline.schemes._MOST_WEIGHT_BYTES", 0)
+    assert len(together.runs) > 1
+    assert quantscope.evaluate(config) == together

@@ -11,6 +11,7 @@ from quantscope.core.arrays import Array, Shape
 from quantscope.core.cache import Cache
 from quantscope.core.compile_results import BuildSummary
 from quantscope.core.config.compile import Compile
+from quantscope.core.heap import release_memory
 from quantscope.engines.tvm.audit import audit
 from quantscope.engines.tvm.executable import Executable
 from quantscope.engines.tvm.frontend.module import Imported, NotImportable, import_program
@@ -49,6 +50,8 @@ class _Session:
                 if len(self.built) == _MOST_SHAPES:
                     del self.built[next(iter(self.built))]
                 self.built[shapes] = self._compile(imported)
+                del imported
+                release_memory()
             return self.built[shapes]
 
     def _compile(self, imported: Imported) -> tuple[Executable, BuildSummary]:
@@ -89,6 +92,7 @@ def close_session(number: int) -> str | None:
     """Returns the reason why kernels could not be cached, if any."""
     cache = _sessions.pop(number).cache
     tvm.get_global_func("vm.builtin.memory_manager.clear")()
+    release_memory()
     if cache.built:
         cache.drop_unused()
     return str(cache.failure) if cache.failure else None
