@@ -1,12 +1,12 @@
 """Each channel's mean, power, share of non-zero values and usual peak, as mergeable sums."""
 
-import math
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from quantscope.core.arrays import Array
 from quantscope.core.distribution import padded
+from quantscope.core.sums import channel_layout
 
 
 @dataclass(eq=False)
@@ -23,7 +23,7 @@ class Moments:
         """Non-finite values count as zero."""
         if not values.size:
             return
-        layout = (1, 1, -1) if axis is None else (math.prod(values.shape[:axis]), values.shape[axis], -1)
+        layout = channel_layout(values.shape, axis)
         values = values.reshape(layout)
         with np.errstate(over="ignore", invalid="ignore"):
             squares = np.einsum("pcq,pcq->c", values, values)

@@ -7,6 +7,7 @@ import numpy as np
 from quantscope.analysis.device.view import Held
 from quantscope.core.arrays import Array
 from quantscope.core.statistics import left_out
+from quantscope.core.sums import channel_layout
 
 _EDGE_NAMES = {2: ("top", "bottom"), 3: ("left", "right")}
 _MIN_SIDE = 3
@@ -40,10 +41,7 @@ class Pair:
     def by_channel(self, left: Array, right: Array | None = None) -> Array:
         """Each channel's sum of `left`, or of its product with `right`."""
         shape = self.actual.shape
-        if self.axis is None or not self.actual.size:
-            layout = (1, 1, self.actual.size)
-        else:
-            layout = (int(np.prod(shape[: self.axis])), shape[self.axis], int(np.prod(shape[self.axis + 1 :])))
+        layout = channel_layout(shape, self.axis if self.actual.size else None)
         if right is None:
             return np.asarray(np.broadcast_to(left, shape).reshape(layout).sum(axis=(0, 2), dtype=np.float64))
         return np.asarray(np.einsum("pcq,pcq->c", left.reshape(layout), right.reshape(layout)))

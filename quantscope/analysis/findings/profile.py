@@ -10,6 +10,7 @@ from quantscope.core.arrays import Array
 from quantscope.core.distribution import padded
 from quantscope.core.encoding import Encoding
 from quantscope.core.statistics import left_out
+from quantscope.core.sums import channel_layout
 
 # Values taken from each channel of each sample for the typical size, which needs no more.
 _POSITIONS = 48
@@ -46,8 +47,7 @@ class Profile:
         self.clipping_noise += _clipping_noise(reference, encoding, low, high)
         if not draws:
             return
-        layout = (1, 1, -1) if axis is None else (math.prod(reference.shape[:axis]), reference.shape[axis], -1)
-        values = reference.reshape(layout)
+        values = reference.reshape(channel_layout(reference.shape, axis))
         before, after = _positions(values.shape[0], values.shape[2])
         sizes = np.abs(values[before, :, after])
         logs = np.log(np.where(sizes > 0, sizes, 1)).sum(axis=0, dtype=np.float64)
