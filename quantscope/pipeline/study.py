@@ -127,10 +127,6 @@ class Study:
     def plans(self, schemes: Mapping[str, Scheme], progress: bool = False) -> dict[str, Plan]:
         return self.planned(schemes, progress)[0]
 
-    def plan_to_simulate(self, name: str, scheme: Scheme, progress: bool) -> Plan:
-        """For work that runs in onnxruntime whatever the scheme's engine, and so need not wait for TVM's answer."""
-        return self.plans({name: scheme.model_copy(update={"engine": "onnxruntime", "compile": None})}, progress)[name]
-
     def planned(self, schemes: Mapping[str, Scheme], progress: bool = False) -> tuple[dict[str, Plan], SchemePlanner]:
         """The plans, and the planner that made them, which makes further ones without calibrating again."""
         resolved = {name: self.resolve(name, scheme) for name, scheme in schemes.items()}
