@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 
 from quantscope.core.arrays import Array
+from quantscope.core.sums import padded
 
 # A bin is a run of float32 values with the same sign, exponent and first 9 bits of mantissa.
 _DROPPED_BITS = 14
@@ -120,11 +121,3 @@ class Distribution:
         values = upper[bins] - (upper - lower)[bins] * (ends[bins] - ranks - 0.5) / counts[bins]
         values = np.where(ranks == 0, self.low, np.where(ranks == self.count - 1, self.high, values))
         return float(values[0] + (values[1] - values[0]) * (position - ranks[0]))
-
-
-def padded(first: Array, second: Array, fill: float) -> tuple[Array, Array]:
-    """Two vectors at one length. The number of channels varies where their axis is a sequence's length."""
-    if len(first) == len(second):
-        return first, second
-    size = max(len(first), len(second))
-    return np.append(first, np.full(size - len(first), fill)), np.append(second, np.full(size - len(second), fill))

@@ -12,9 +12,8 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from quantscope.core.arrays import Array
-from quantscope.core.distribution import padded
 from quantscope.core.encoding import Encoding, plain_encoding
-from quantscope.core.sums import BLOCK, blocks, channel_layout, channel_squares, dot, scratch
+from quantscope.core.sums import BLOCK, blocks, channel_counts, channel_layout, channel_squares, dot, padded_sum, scratch
 from quantscope.core.trace import Tensor
 
 EXACT_DB = 300.0
@@ -63,7 +62,7 @@ class Powers:
         if excluded is not None:
             reference, values = reference[~excluded], values[~excluded]
         reference, values = reference.ravel(), values.ravel()
-        room = scratch(1, reference.size)[0]
+        room = scratch((BLOCK,))[0]
         with np.errstate(invalid="ignore", over="ignore"):
             for start in range(0, reference.size, BLOCK):
                 block = room[: reference.size - start]
@@ -141,12 +140,12 @@ class ErrorStatistics:
             np.broadcast_to(part, shape).reshape(layout) if part.ndim else part.astype(np.float64)
             for part in encoding.broadcast(len(shape))
         )
-        sums, room = np.zeros((3, layout[1])), scratch(3, reference.size)
+        sums = np.zeros((3, layout[1]))
         with np.errstate(invalid="ignore", over="ignore"):
             for block in blocks(layout):
                 grid = (scale[block], zero_point[block]) if scale.ndim else (scale, zero_point)
                 sums[:, block[1]] += self._update_block(
-                    reference[block], codes[block], *grid, encoding, tolerance, mask_level, room
+                    reference[block], codes[block], *grid, encoding, tolerance, mask_level
                 )
         self._add_channels(*sums)
 
@@ -159,10 +158,9 @@ class ErrorStatistics:
         encoding: Encoding,
         tolerance: Tolerance,
         mask_level: float | None,
-        room: Array,
     ) -> tuple[Array, Array, Array]:
         """Returns each channel's signal power, noise power and count of non-zero baseline values."""
-        r, x, band = (row[: reference.size].reshape(reference.shape) for row in room)
+        r, x, band = scratch(reference.shape)
         r[...], x[...] = reference, codes
         if zero_point.ndim or zero_point:
             x -= zero_point
@@ -191,17 +189,19 @@ class ErrorStatistics:
         self.max_error = max(self.max_error, float(error.max()))
         noise = channel_squares(error)
 
-        rounded = x
-        self.clipped += _round_to_encodable(r, scale, zero_point, encoding, out=rounded)
+        # The same values as `r`; where they can be float32, a pass over them takes half the time.
+        counted, rounded = r if masked else reference, x
+        _round_to_grid(r, scale, encoding, out=rounded)
+        self.clipped += _saturate(rounded, counted, scale, zero_point, encoding)
+        rounded *= scale
         rounded -= r
         self.within_if_rounded += int(np.count_nonzero(np.abs(rounded, out=rounded) <= band)) - masked
-        is_nonzero = (r if masked else reference) != 0
-        return signal, noise, is_nonzero.view(np.uint8).sum(axis=(0, 2), dtype=np.uint16)
+        return signal, noise, channel_counts(counted != 0)
 
     def _add_channels(self, signal: Array, noise: Array, values: Array) -> None:
-        self.channel_signal = np.add(*padded(self.channel_signal, signal, 0))
-        self.channel_noise = np.add(*padded(self.channel_noise, noise, 0))
-        self.channel_values = np.add(*padded(self.channel_values, values, 0))
+        self.channel_signal = padded_sum(self.channel_signal, signal)
+        self.channel_noise = padded_sum(self.channel_noise, noise)
+        self.channel_values = padded_sum(self.channel_values, values)
 
     def merge(self, other: "ErrorStatistics") -> None:
         for name in _SUMS:
@@ -275,17 +275,23 @@ class ErrorStatistics:
 _SUMS = [item.name for item in fields(ErrorStatistics) if item.type in (int, float) and item.name != "max_error"]
 
 
-def _round_to_encodable(r: Array, scale: Array, zero_point: Array, encoding: Encoding, out: Array) -> int:
-    """Round the baseline to an encoding, and count those of its values that lie beyond the encoding's range."""
-    steps = np.divide(r, scale, out=out)
+def _round_to_grid(r: Array, scale: Array, encoding: Encoding, out: Array) -> None:
+    """The baseline in steps of an encoding, rounded as that encoding rounds."""
+    np.divide(r, scale, out=out)
     if encoding.is_integer:
-        low, high = (float(code) - zero_point for code in encoding.code_range)
-        np.rint(steps, out=steps)
-        clipped = int(np.count_nonzero(steps < low) + np.count_nonzero(steps > high))
-        if clipped:
-            np.clip(steps, low, high, out=steps)
+        np.rint(out, out=out)
     else:
-        steps[...] = steps.astype(encoding.dtype)
-        clipped = int(np.count_nonzero(np.isinf(steps)))
-    steps *= scale
+        out[...] = out.astype(encoding.dtype)
+
+
+def _saturate(steps: Array, values: Array, scale: Array, zero_point: Array, encoding: Encoding) -> int:
+    """Hold `steps`, the rounded `values`, to an encoding's range, and count those that lay beyond it."""
+    if not encoding.is_integer:
+        return int(np.count_nonzero(np.isinf(steps)))
+    low, high = (float(code) - zero_point for code in encoding.code_range)
+    if not scale.ndim and low <= float(values.min()) / scale and float(values.max()) / scale <= high:
+        return 0
+    clipped = int(np.count_nonzero(steps < low) + np.count_nonzero(steps > high))
+    if clipped:
+        np.clip(steps, low, high, out=steps)
     return clipped

@@ -1,6 +1,7 @@
 """Float64 sums of products over blocks of a tensor: the inner loops of every comparison."""
 
 import math
+import threading
 from collections.abc import Iterator
 from typing import TypeAlias
 
@@ -8,12 +9,14 @@ import numpy as np
 
 from quantscope.core.arrays import Array, Shape
 
-# A few temporaries of this many float64 values stay in a core's cache.
-BLOCK = 2**15
+# A few temporaries of this many float64 values stay in cache. With fewer, Python's share of the time grows.
+BLOCK = 2**17
 # BLAS spreads a longer dot product over its own threads, and then the sum depends on how many there are.
 _LONGEST_DOT = 2**13
 _SHORTEST_DOT = 32
 _ALIGNMENT = 8  # float64 values
+
+_thread = threading.local()
 
 # A tensor seen as (before, channels, after).
 Layout: TypeAlias = tuple[int, int, int]
@@ -37,33 +40,58 @@ def blocks(layout: Layout) -> Iterator[tuple[slice, slice, slice]]:
                 yield slice(i, i + before_step), slice(j, j + channel_step), slice(k, k + after_step)
 
 
-def scratch(rows: int, size: int) -> Array:
-    """Room for `rows` blocks of a tensor with `size` elements.
+def scratch(shape: Shape) -> list[Array]:
+    """This thread's three float64 arrays for a block of this shape. The next call hands out the same memory.
 
-    Each row starts on a cache line, since some BLAS builds add in an order that depends on the address.
+    Each starts on a cache line, since some BLAS builds add in an order that depends on the address.
     """
-    width = -(-min(size, BLOCK) // _ALIGNMENT) * _ALIGNMENT
-    memory = np.empty(rows * width + _ALIGNMENT)
-    start = -(memory.__array_interface__["data"][0] // memory.itemsize) % _ALIGNMENT
-    return memory[start : start + rows * width].reshape(rows, width)
+    if not hasattr(_thread, "rows"):
+        memory = np.empty(3 * BLOCK + _ALIGNMENT)
+        start = -(memory.__array_interface__["data"][0] // memory.itemsize) % _ALIGNMENT
+        _thread.rows = list(memory[start : start + 3 * BLOCK].reshape(3, BLOCK))
+    size = math.prod(shape)
+    return [row[:size].reshape(shape) for row in _thread.rows]
 
 
 def dot(left: Array, right: Array) -> float:
     """The sum of products of two contiguous arrays of one shape."""
-    left, right = left.reshape(-1), right.reshape(-1)
-    if left.size <= _LONGEST_DOT:
-        return float(left.dot(right))
-    whole = left.size - left.size % _LONGEST_DOT
-    rows = np.vecdot(left[:whole].reshape(-1, _LONGEST_DOT), right[:whole].reshape(-1, _LONGEST_DOT))
-    return float(sum(rows.tolist()) + left[whole:].dot(right[whole:]))
+    return float(_row_dots(left.reshape(-1), right.reshape(-1)))
 
 
 def channel_squares(block: Array) -> Array:
     """Each channel's sum of squares, in a contiguous (before, channels, after) block."""
     before, _, after = block.shape
-    if after > _LONGEST_DOT and before == 1:
-        return np.array([dot(channel, channel) for channel in block[0]])
-    if _SHORTEST_DOT <= after <= _LONGEST_DOT:
-        rows: Array = np.vecdot(block, block)
-        return np.asarray(rows[0] if before == 1 else rows.sum(axis=0))
-    return np.asarray(np.einsum("pcq,pcq->c", block, block))
+    if after < _SHORTEST_DOT:
+        return np.asarray(np.einsum("pcq,pcq->c", block, block))
+    rows = _row_dots(block, block)
+    return np.asarray(rows[0] if before == 1 else rows.sum(axis=0))
+
+
+def channel_counts(flags: Array) -> Array:
+    """How many are set in each channel of a (before, channels, after) block."""
+    before, _, after = flags.shape
+    # The narrowest sum that cannot overflow is several times faster than `count_nonzero` along axes.
+    return np.asarray(flags.view(np.uint8).sum(axis=(0, 2), dtype=np.min_scalar_type(before * after)))
+
+
+def _row_dots(left: Array, right: Array) -> Array:
+    *rows, length = left.shape
+    if length <= _LONGEST_DOT:
+        return np.asarray(np.vecdot(left, right))
+    whole, pieces = length - length % _LONGEST_DOT, (*rows, -1, _LONGEST_DOT)
+    sums = np.vecdot(left[..., :whole].reshape(pieces), right[..., :whole].reshape(pieces)).sum(axis=-1)
+    return np.asarray(sums + np.vecdot(left[..., whole:], right[..., whole:]))
+
+
+def padded(first: Array, second: Array, fill: float) -> tuple[Array, Array]:
+    """Two vectors at one length. The number of channels varies where their axis is a sequence's length."""
+    size = max(len(first), len(second))
+    return _filled_up(first, size, fill), _filled_up(second, size, fill)
+
+
+def padded_sum(first: Array, second: Array) -> Array:
+    return np.asarray(np.add(*padded(first, second, 0)))
+
+
+def _filled_up(values: Array, size: int, fill: float) -> Array:
+    return values if len(values) == size else np.concatenate([values, np.full(size - len(values), fill)])

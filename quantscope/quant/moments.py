@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from quantscope.core.arrays import Array
-from quantscope.core.distribution import padded
-from quantscope.core.sums import channel_layout
+from quantscope.core.sums import channel_layout, padded_sum
 
 
 @dataclass(eq=False)
@@ -37,7 +36,7 @@ class Moments:
         self.merge(Moments(np.array(rows, np.float64)))
 
     def merge(self, other: "Moments") -> None:
-        self.sums = np.array([np.add(*padded(*rows, 0)) for rows in zip(self.sums, other.sums, strict=True)])
+        self.sums = np.array([padded_sum(*rows) for rows in zip(self.sums, other.sums, strict=True)])
 
     def scaled(self, factors: Array) -> "Moments":
         return Moments(self.sums * factors ** np.array([[0], [0], [1], [2], [0], [1], [2]]))

@@ -7,10 +7,9 @@ from functools import cache
 import numpy as np
 
 from quantscope.core.arrays import Array
-from quantscope.core.distribution import padded
 from quantscope.core.encoding import Encoding
 from quantscope.core.statistics import left_out
-from quantscope.core.sums import channel_layout
+from quantscope.core.sums import channel_layout, padded_sum
 
 # Values taken from each channel of each sample for the typical size, which needs no more.
 _POSITIONS = 48
@@ -56,8 +55,8 @@ class Profile:
     def merge(self, other: "Profile") -> None:
         self.low, self.high = min(self.low, other.low), max(self.high, other.high)
         self.clipping_noise += other.clipping_noise
-        self.log_sums = np.add(*padded(self.log_sums, other.log_sums, 0))
-        self.counts = np.add(*padded(self.counts, other.counts, 0))
+        self.log_sums = padded_sum(self.log_sums, other.log_sums)
+        self.counts = padded_sum(self.counts, other.counts)
 
     @property
     def peak(self) -> float:
