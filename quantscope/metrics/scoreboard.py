@@ -65,8 +65,8 @@ class Scoreboard:
                 continue
             run, baseline = _pair(records, baseline_records, name)
             value = self._value(metric, run)
-            reference = 1.0 if isinstance(metric, Agreement) else self._value(metric, baseline)
-            proportion = metric.hits(run) is not None and metric.hits(baseline) is not None
+            reference = self.reference(metric, baseline)
+            proportion = paired_outcomes(metric, run, baseline) is not None
             results[name] = MetricResult(
                 value=value,
                 delta=None if value is None or reference is None else value - reference,
@@ -100,6 +100,10 @@ class Scoreboard:
             return None
         tables = _pair(records, baseline_records, name)
         return self._interval(self.metrics[name], *tables, k, confidence, seed, widened)
+
+    def reference(self, metric: Metric, baseline: Table) -> float | None:
+        """The baseline's figure, which a run's is held against."""
+        return 1.0 if isinstance(metric, Agreement) else self._value(metric, baseline)
 
     def near_chance(self, baseline_records: Records) -> str | None:
         """A warning, if the baseline is too poor for a change from it to mean anything."""
@@ -149,13 +153,8 @@ class Scoreboard:
     def _interval(
         self, metric: Metric, run: Table, baseline: Table, k: float, confidence: float, seed: int, widened: bool = True
     ) -> Interval | None:
-        hits, baseline_hits = metric.hits(run), metric.hits(baseline)
-        if hits is not None and baseline_hits is not None:
-            if k == 0 or isinstance(metric, Agreement):  # the baseline's agreement is 1 by definition
-                low, high = intervals.wilson(int(hits.sum()), run.samples, confidence)
-                return low - k, high - k
-            neither, baseline_only, run_only, both = np.bincount(2 * hits + baseline_hits, minlength=4).tolist()
-            return intervals.tango(both, run_only, baseline_only, neither, confidence, k)
+        if (outcomes := paired_outcomes(metric, run, baseline)) is not None:
+            return score_interval(metric, outcomes, k, confidence)
         value, reference = self._value(metric, run), self._value(metric, baseline) if k else 0.0
         if value is None or reference is None or run.samples < 2:
             return None
@@ -183,6 +182,22 @@ class Scoreboard:
             resamples = metric.resamples(table.samples)
             self._resampled[key] = intervals.resample(metric.statistic(table), table.samples, resamples, seed)
         return self._resampled[key]
+
+
+def paired_outcomes(metric: Metric, run: Table, baseline: Table) -> Array | None:
+    """For a proportion: on how many samples neither succeeds, the baseline alone, the run alone, and both."""
+    hits, baseline_hits = metric.hits(run), metric.hits(baseline)
+    return None if hits is None or baseline_hits is None else np.bincount(2 * hits + baseline_hits, minlength=4)
+
+
+def score_interval(metric: Metric, outcomes: Array, k: float, confidence: float) -> Interval:
+    """The interval for `run - k * baseline`, from `paired_outcomes`."""
+    neither, baseline_only, run_only, both = outcomes.tolist()
+    if k == 0 or isinstance(metric, Agreement):  # the baseline's agreement is 1 by definition
+        successes = run_only + both
+        low, high = intervals.wilson(successes, successes + neither + baseline_only, confidence)
+        return low - k, high - k
+    return intervals.tango(both, run_only, baseline_only, neither, confidence, k)
 
 
 def _create(name: str) -> Metric:

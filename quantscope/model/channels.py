@@ -5,11 +5,11 @@ from collections.abc import Mapping
 
 from quantscope.core.arrays import Shape
 from quantscope.model import operators
-from quantscope.model.graph import Graph, Node
+from quantscope.model.graph import Graph, Node, permutation
 
 _CHANNELS_FIRST = operators.POOLS | {"Conv", "ConvTranspose", "DepthToSpace", "SpaceToDepth", "Gemm", "LRN"}
 _CHANNELS_FIRST |= {"BatchNormalization", "InstanceNormalization", "GroupNormalization", "RoiAlign", "GridSample"}
-_KEEPS_CHANNELS = operators.ELEMENTWISE | operators.SOFTMAXES | operators.RESHAPES | {"Transpose", "Identity"}
+_KEEPS_CHANNELS = operators.ELEMENTWISE | operators.SOFTMAXES | operators.REARRANGES
 
 
 def find_channel_axes(graph: Graph, shapes: Mapping[str, Shape]) -> dict[str, int | None]:
@@ -56,12 +56,8 @@ def _input_axis(name: str, graph: Graph, shapes: Mapping[str, Shape]) -> int | N
             return 1
         readers = graph.consumers(node.writes[0])
         if node.kind == "Transpose" and any(reader.kind == "Conv" for reader in readers):
-            return _permutation(node, len(shapes[name]))[1]
+            return permutation(node, len(shapes[name]))[1]
     return _usual_axis(shapes[name])
-
-
-def _permutation(node: Node, rank: int) -> list[int]:
-    return list(node.attribute("perm") or reversed(range(rank)))
 
 
 def _output_axis(node: Node, shape: Shape, shapes: Mapping[str, Shape], axes: Mapping[str, int | None]) -> int | None:
@@ -78,7 +74,7 @@ def _output_axis(node: Node, shape: Shape, shapes: Mapping[str, Shape], axes: Ma
     source = max(known, key=lambda name: math.prod(shapes[name]))
     before, axis = shapes[source], axes[source] or 0
     if node.kind == "Transpose":
-        return _permutation(node, len(shape)).index(axis)
+        return permutation(node, len(shape)).index(axis)
     if node.kind in operators.ELEMENTWISE or (len(before) == len(shape) and node.kind not in operators.RESHAPES):
         return axis - len(before)
     same_size = [candidate for candidate, size in enumerate(shape) if size == before[axis]]

@@ -10,7 +10,7 @@ from quantscope.core.arrays import Array, Feed
 from quantscope.core.errors import EngineError, InputError, nearest
 from quantscope.core.sample import InputSpec
 from quantscope.model.graph import Graph, nested_graphs
-from quantscope.model.operators import ALREADY_INTEGER, RANDOM
+from quantscope.model.operators import ALREADY_INTEGER, RANDOM, WEIGHTED
 from quantscope.model.passes.affine import fold_affine
 from quantscope.model.passes.constants import fold_constants
 from quantscope.model.passes.fills import expose_mask_fills
@@ -138,7 +138,7 @@ def _refuse_unsupported(graph: Graph) -> None:
 
 def _refuse_nonfinite_weights(graph: Graph) -> None:
     for node in graph.nodes:
-        if node.kind in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
+        if node.kind in WEIGHTED:
             for name in node.inputs:
                 if name in graph.constants and not np.isfinite(graph.constants[name]).all():
                     raise InputError(f"the weights of node {node.name!r} hold NaN or infinity. Export the model again.")

@@ -4,7 +4,7 @@ Both mistakes flatter: a mask that is missed counts as well-kept signal, and a r
 error left out. So a mask needs a cause in the graph, something that picks which elements get the huge value.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -44,6 +44,14 @@ class MaskClues:
             {name: float(numbers[name].item()) for name in sorted(factors) if numbers[name].size == 1},
         )
 
+    def gain(self, node: Node, carriers: Container[str]) -> float:
+        """By how much a node scales the mask that reaches it in one of `carriers`."""
+        factors = [name for name in node.inputs if name not in carriers]
+        if node.kind not in ("Mul", "Div") or not factors:
+            return 1.0
+        factor = abs(self.scalars.get(factors[0], 1.0)) or 1.0
+        return factor if node.kind == "Mul" else 1 / factor
+
 
 def find_masks(graph: Graph, clues: MaskClues) -> dict[str, float]:
     """Tensors and constants that carry a mask, each with the level at and below which an element is masked."""
@@ -67,7 +75,8 @@ def find_masks(graph: Graph, clues: MaskClues) -> dict[str, float]:
             *(magnitudes[name] for name in sources if name in magnitudes and name not in graph.constants),
         ]
         magnitudes |= own
-        if carried and (magnitude := min(carried) * _gain(node, own, magnitudes, clues)) >= MASK_MAGNITUDE / 4:
+        gain = 1.0 if own else clues.gain(node, magnitudes)
+        if carried and (magnitude := min(carried) * gain) >= MASK_MAGNITUDE / 4:
             magnitudes |= dict.fromkeys(node.writes, magnitude)
     return {name: -min(magnitude / 2, _USUAL_MAGNITUDE) for name, magnitude in magnitudes.items()}
 
@@ -109,12 +118,3 @@ def _constant_mask(node: Node, name: str, graph: Graph, clues: MaskClues) -> flo
     if node.kind in ("Div", "Clip", "Max") or (is_uniform and not picks) or not _has_gap(values):
         return None
     return float(-values[values <= -MASK_MAGNITUDE].max())
-
-
-def _gain(node: Node, own: Mapping[str, float], magnitudes: Mapping[str, float], clues: MaskClues) -> float:
-    """By how much a node scales the mask that passes through it."""
-    factors = [name for name in node.inputs if name not in magnitudes]
-    if own or node.kind not in ("Mul", "Div") or not factors:
-        return 1.0
-    factor = abs(clues.scalars.get(factors[0], 1.0)) or 1.0
-    return factor if node.kind == "Mul" else 1 / factor

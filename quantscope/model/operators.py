@@ -13,7 +13,8 @@ MOVES_DATA = _ops("""
     Compress DepthToSpace SpaceToDepth ReverseSequence MaxPool GlobalMaxPool
 """)
 RESHAPES = _ops("Reshape Flatten Squeeze Unsqueeze")
-
+REARRANGES = RESHAPES | _ops("Transpose Identity")
+QDQ = _ops("QuantizeLinear DequantizeLinear")
 ARITHMETIC = _ops("Add Sub Mul Div Pow Sum Mean Min Max Neg Abs Sqrt Reciprocal Exp Log Clip Where Cast CastLike")
 ELEMENTWISE = ARITHMETIC | _ops("""
     Relu LeakyRelu PRelu Elu Selu Celu Gelu Erf Sigmoid HardSigmoid HardSwish Swish Mish Softplus Softsign Tanh

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -14,6 +14,7 @@ from quantscope.core.precision import Precision
 from quantscope.core.statistics import Powers
 from quantscope.core.target import Target
 from quantscope.core.trace import Frame, Tensor
+from quantscope.model.graph import Node
 from quantscope.model.layers import Layer
 from quantscope.model.network import Network
 
@@ -51,6 +52,10 @@ class LayerPlan:
         return self.constants.get(self.layer.bias or "")
 
 
+def by_node(layers: Iterable[LayerPlan]) -> dict[Node, LayerPlan]:
+    return {node: planned for planned in layers for node in planned.layer.nodes}
+
+
 @dataclass(frozen=True, eq=False)
 class Plan:
     """The result of scheme + target + calibration. `layers` are in the order of `network.layers`.
@@ -77,6 +82,17 @@ class Plan:
     @cached_property
     def by_name(self) -> Mapping[str, LayerPlan]:
         return {planned.layer.name: planned for planned in self.layers}
+
+    @cached_property
+    def plain_constants(self) -> frozenset[str]:
+        """The constants that some node reads as the graph has them, and not as its layer holds them."""
+        graph, owners = self.network.graph, by_node(self.layers)
+        return frozenset(
+            name
+            for node in graph.nodes
+            for name in node.reads
+            if name in graph.constants and not (node in owners and name in owners[node].constants)
+        )
 
     def baseline_encoding(self, tensor: str, encoding: Encoding | None = None) -> Encoding:
         """The encoding that reads a tensor's codes in the baseline's units. It is per channel if that was rescaled."""

@@ -8,7 +8,7 @@ from quantscope.core.errors import InputError
 from quantscope.core.precision import BITS, NumberType, Precision
 from quantscope.core.target import Target
 from quantscope.core.trace import Tensor
-from quantscope.model import operators
+from quantscope.model.graph import moves_data
 from quantscope.model.layers import Layer
 from quantscope.model.network import Network
 from quantscope.model.passes.qdq import Recorded
@@ -118,14 +118,7 @@ class _Planner:
         return LayerPlan(layer, precision, {source: encoding}, outputs, shares_encoding=True)
 
     def _moves_data(self, layer: Layer) -> bool:
-        if len(layer.nodes) != 1:
-            return False
-        node, constants = layer.nodes[0], self.network.graph.constants
-        if node.kind == "Pad":
-            return not node.input(2) or (node.inputs[2] in constants and not constants[node.inputs[2]].any())
-        if node.kind == "Resize":
-            return node.attribute("mode", "nearest") == "nearest" and not node.attribute("extrapolation_value", 0)
-        return node.kind in operators.MOVES_DATA
+        return len(layer.nodes) == 1 and moves_data(layer.nodes[0], self.network.graph.constants)
 
     def _as_read(self, tensor: str, precision: Precision) -> Encoding:
         """A wider layer reads a tensor as it is, and a narrower one requantizes it."""

@@ -10,7 +10,7 @@ from quantscope.core.arrays import Array
 from quantscope.core.encoding import FP16, FP32, Encoding
 from quantscope.core.trace import Tensor
 from quantscope.model.graph import Graph, Namer, Node
-from quantscope.quant.plan import LayerPlan, Plan
+from quantscope.quant.plan import LayerPlan, Plan, by_node
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class _Lowering:
             elif encoding:
                 self.rounded_inputs[spec.name] = self.name(f"{spec.name}#rounded")
                 self.codes[spec.name] = self._round(spec.name, self.rounded_inputs[spec.name], encoding)
-        owners = {node: planned for planned in self.plan.layers for node in planned.layer.nodes}
+        owners = by_node(self.plan.layers)
         for node in self.graph.nodes:
             if node in owners:
                 self._add_layer_node(node, owners[node])

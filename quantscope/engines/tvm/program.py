@@ -37,13 +37,11 @@ class Program:
     @classmethod
     def of(cls, plan: Plan) -> Self:
         graph = plan.network.graph
-        coded = {node: planned.constants for planned in plan.layers for node in planned.layer.nodes}
-        plain = {name for node in graph.nodes for name in node.reads if name not in coded.get(node, ())}
         # Small ones may be settings, such as a Clip's bounds, that are read in both forms.
         kept = {
             name: value
             for name, value in graph.constants.items()
-            if name in plain or name in graph.outputs or value.size == 1
+            if name in plan.plain_constants or name in graph.outputs or value.size == 1
         }
         watched = frozenset(name for planned in plan.layers for name in watched_tensors(planned, plan))
         return cls(replace(graph, constants=kept), plan.network.dtypes, plan.layers, plan.target.arithmetic, watched)

@@ -14,15 +14,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
-
+from quantscope.core.arrays import Array
 from quantscope.core.errors import InputError, nearest
 from quantscope.core.signoff_results import RuleResult, Verdict
 from quantscope.metrics import intervals
-from quantscope.metrics.classification import Agreement
 from quantscope.metrics.intervals import Interval
-from quantscope.metrics.metric import Metric, Table
-from quantscope.metrics.scoreboard import Scoreboard
+from quantscope.metrics.metric import Metric
+from quantscope.metrics.scoreboard import Scoreboard, paired_outcomes, score_interval
 from quantscope.metrics.signoff.paired import Paired
 
 MOST_SAMPLES = 100_000_000
@@ -77,7 +75,7 @@ def judge_metric(
     result = partial(result, samples=run.samples)
     if run.nonfinite and not baseline.nonfinite:
         return result(verdict="fail", reason=f"The result is not finite on {run.nonfinite} of {run.samples} samples.")
-    value, reference = metric.value(run), 1.0 if isinstance(metric, Agreement) else metric.value(baseline)
+    value, reference = metric.value(run), scoreboard.reference(metric, baseline)
     if value is None or reference is None or baseline.nonfinite:
         side = "run" if value is None and reference is not None else "baseline"
         return result(verdict="inconclusive", reason=f"The {side}'s {name} is undefined on some or all samples.")
@@ -95,8 +93,8 @@ def judge_metric(
     if has_terms:
         result = partial(result, figure=limit + unit * slack, margin=abs(unit) * slack)
     interval = scoreboard.interval(name, paired.run, paired.baseline, bound.k, confidence, seed)
-    is_proportion = metric.hits(run) is not None and metric.hits(baseline) is not None
-    too_few = not is_proportion and run.samples < intervals.MIN_BOOTSTRAP_SAMPLES
+    outcomes = paired_outcomes(metric, run, baseline)
+    too_few = outcomes is None and run.samples < intervals.MIN_BOOTSTRAP_SAMPLES
     if interval is None:
         needed = intervals.MIN_BOOTSTRAP_SAMPLES if too_few else None
         return result(verdict="inconclusive", reason="These samples give no interval.", samples_needed=needed)
@@ -107,8 +105,8 @@ def judge_metric(
     if verdict != "inconclusive" and not too_few:
         extent = "The whole" if verdict == "pass" else "None of the"
         return result(verdict=verdict, reason=f"{extent} {level} meets the limit.")
-    if is_proportion:
-        needed = _samples_for_score(metric, run, baseline, bound, confidence)
+    if outcomes is not None:
+        needed = _samples_for_score(metric, outcomes, bound, confidence)
     else:
         bare = scoreboard.interval(name, paired.run, paired.baseline, bound.k, confidence, seed, widened=False)
         needed = _samples_for_bootstrap(run.samples, slack, bound, bare or interval, interval)
@@ -121,21 +119,14 @@ def judge_metric(
     return result(verdict="inconclusive", reason=f"{cause} {outlook}", samples_needed=needed)
 
 
-def _samples_for_score(metric: Metric, run: Table, baseline: Table, bound: Bound, confidence: float) -> int | None:
+def _samples_for_score(metric: Metric, outcomes: Array, bound: Bound, confidence: float) -> int | None:
     """The fewest samples whose interval decides, if each outcome keeps its share."""
-    hits, baseline_hits = np.asarray(metric.hits(run)), np.asarray(metric.hits(baseline))
-    shares = np.bincount(2 * hits + baseline_hits, minlength=4) / run.samples
+    shares = outcomes / outcomes.sum()
 
     def decides(samples: int) -> bool:
-        neither, baseline_only, run_only, both = (shares * samples).tolist()
-        if bound.k and not isinstance(metric, Agreement):
-            interval = intervals.tango(both, run_only, baseline_only, neither, confidence, bound.k)
-        else:
-            low, high = intervals.wilson(min(samples, both + run_only), samples, confidence)
-            interval = low - bound.k, high - bound.k
-        return bound.verdict(interval) != "inconclusive"
+        return bound.verdict(score_interval(metric, shares * samples, bound.k, confidence)) != "inconclusive"
 
-    return _fewest(decides, run.samples)
+    return _fewest(decides, int(outcomes.sum()))
 
 
 def _fewest(decides: Callable[[int], bool], undecided: int) -> int | None:

@@ -13,8 +13,7 @@ from quantscope.metrics.scoreboard import Scoreboard
 from quantscope.metrics.signoff.metric_rules import check_metric_limit, judge_metric
 from quantscope.metrics.signoff.paired import Paired, limited_to
 from quantscope.metrics.signoff.tensor_rules import BROKEN, judge_tensors
-
-_MULTIPLYING = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+from quantscope.model.operators import WEIGHTED
 
 
 def check_signoff(signoff: Signoff, runs: Collection[str], outline: Outline, scoreboard: Scoreboard) -> None:
@@ -113,7 +112,7 @@ def _doubts(report: Report, run: Run, paired: Paired | None, scoreboard: Scorebo
         yield Objection(kind="near_chance", verdict="inconclusive", message=message)
     simulated = [row for row in run.layers if row.arithmetic == "simulated"] if run.source == "scheme" else []
     if run.engine == "tvm":
-        simulated = [row for row in simulated if row.op in _MULTIPLYING]
+        simulated = [row for row in simulated if row.op in WEIGHTED]
     if simulated and report.target and report.target.bit_exact:
         fix = "Sign off on a device trace" if run.engine == "tvm" else "Use engine: tvm"
         message = (

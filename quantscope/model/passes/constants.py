@@ -5,10 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from quantscope.model.graph import Graph, Node
-from quantscope.model.operators import RANDOM
+from quantscope.model.operators import QDQ, RANDOM
 from quantscope.model.runner import Runner
-
-_QDQ = ("QuantizeLinear", "DequantizeLinear")
 
 
 def fold_constants(graph: Graph, keep_qdq: bool = False) -> Graph:
@@ -17,7 +15,7 @@ def fold_constants(graph: Graph, keep_qdq: bool = False) -> Graph:
     for node in graph.nodes:
         # Sequences and optionals are not arrays, so they cannot become constants.
         excluded = node.kind in RANDOM or "Sequence" in node.op or "Optional" in node.op
-        if not excluded and not (keep_qdq and node.op in _QDQ) and known.issuperset(node.reads):
+        if not excluded and not (keep_qdq and node.op in QDQ) and known.issuperset(node.reads):
             foldable.add(node)
             known.update(node.writes)
     if not foldable:

@@ -13,8 +13,8 @@ from quantscope.core.arrays import Array
 from quantscope.core.encoding import Encoding
 from quantscope.core.errors import InputError
 from quantscope.core.trace import Tensor
-from quantscope.model.graph import Graph, Namer, Node, nested_graphs
-from quantscope.model.operators import MOVES_DATA, READS_SHAPE_ONLY, RESHAPES
+from quantscope.model.graph import Graph, Namer, Node, nested_graphs, permutation
+from quantscope.model.operators import MOVES_DATA, QDQ, READS_SHAPE_ONLY, REARRANGES
 from quantscope.model.runner import Runner
 
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
@@ -33,13 +33,13 @@ class Recorded:
 
 
 def is_qdq(graph: Graph) -> bool:
-    return any(node.op in (QUANTIZE, DEQUANTIZE) for node in graph.nodes)
+    return any(node.op in QDQ for node in graph.nodes)
 
 
 def strip_qdq(graph: Graph) -> tuple[Graph, Recorded]:
     """The float graph, in which integer inputs and outputs that held codes hold real values."""
     inner = [node for outer in graph.nodes for body in outer.bodies for g in nested_graphs(body) for node in g.node]
-    if any(node.op_type in (QUANTIZE, DEQUANTIZE) for node in inner):
+    if any(node.op_type in QDQ for node in inner):
         raise InputError("it has QuantizeLinear nodes inside an If or Loop body. Use the fp32 model instead.")
     graph, constants = _dequantize_constants(_dequantize_tables_first(_with_shared_pairs(_without_idle_casts(graph))))
     coded = _coded_tensors(graph)
@@ -77,7 +77,7 @@ def _with_shared_pairs(graph: Graph) -> Graph:
     nodes = []
     for node in (node.renamed(renames) for node in graph.nodes):
         parameters = [graph.constants.get(name) for name in node.inputs[1:]]
-        is_pair = node.op in (QUANTIZE, DEQUANTIZE) and node.outputs[0] not in graph.outputs
+        is_pair = node.op in QDQ and node.outputs[0] not in graph.outputs
         if is_pair and all(value is not None and value.size == 1 for value in parameters):
             values = [(value.dtype, value.item()) for value in parameters if value is not None]
             key = (node.op, node.inputs[0], node.attribute("output_dtype"), *values)
@@ -129,8 +129,8 @@ def _dequantize_constants(graph: Graph) -> tuple[Graph, dict[str, Tensor]]:
     recorded: dict[str, Tensor] = {}
     for node in graph.nodes:
         source = node.input(0)
-        rearranges = source in recorded and node.kind in RESHAPES | {"Transpose", "Identity"}
-        if not (rearranges or node.op in (QUANTIZE, DEQUANTIZE)) or not all(name in values for name in node.reads):
+        rearranges = source in recorded and node.kind in REARRANGES
+        if not (rearranges or node.op in QDQ) or not all(name in values for name in node.reads):
             nodes.append(node)
             continue
         known = replace(graph, nodes=(node,), constants=values)
@@ -156,7 +156,7 @@ def _rearranged(node: Node, tensor: Tensor, graph: Graph) -> Tensor:
     assert tensor.encoding
     encoding, shape = tensor.encoding, graph.constants[node.outputs[0]].shape
     if node.kind == "Transpose":
-        order = node.attribute("perm") or list(reversed(range(tensor.codes.ndim)))
+        order = permutation(node, tensor.codes.ndim)
         axis = None if encoding.axis is None else order.index(encoding.axis)
         return Tensor(np.ascontiguousarray(tensor.codes.transpose(order)), replace(encoding, axis=axis))
     if encoding.axis is not None:

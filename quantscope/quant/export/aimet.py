@@ -26,8 +26,6 @@ def named_encodings(plan: Plan) -> NamedEncodings:
     graph = plan.network.graph
     namer, constants = Namer(graph), dict(graph.constants)
     parameters: dict[str, Encoding] = {}
-    held = {node: planned.constants for planned in plan.layers for node in planned.layer.nodes}
-    in_float = {name for node in graph.nodes for name in node.reads if name not in held.get(node, ())}
     uses: dict[str, list[str]] = {}
     nodes: dict[Node, Node] = {}
     for planned in plan.layers:
@@ -37,7 +35,7 @@ def named_encodings(plan: Plan) -> NamedEncodings:
             encoding = None if name == planned.layer.bias else tensor.encoding
             known = uses.setdefault(name, [])
             same = (one for one in known if parameters.get(one) == encoding and np.array_equal(constants[one], values))
-            renamed[name] = next(same, None) or (namer(name) if known or name in in_float else name)
+            renamed[name] = next(same, None) or (namer(name) if known or name in plan.plain_constants else name)
             known.append(renamed[name])
             constants[renamed[name]] = values
             if encoding:

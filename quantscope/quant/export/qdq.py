@@ -18,8 +18,6 @@ from quantscope.model.graph import Graph, Namer, Node
 from quantscope.quant.plan import LayerPlan, Plan
 from quantscope.quant.qdq import lower_to_qdq
 
-_QDQ = ("QuantizeLinear", "DequantizeLinear")
-
 
 def qdq_graph(plan: Plan, native: bool) -> Graph:
     """With `native`, the graph has the target's own types and no remedies."""
@@ -96,7 +94,7 @@ class _Shields:
 
 def _with_unsigned_codes(graph: Graph) -> Graph:
     """Add 128 to every int8 code and zero point."""
-    read = {name for node in graph.nodes if node.kind in _QDQ for name in node.inputs}
+    read = {name for node in graph.nodes if node.kind in operators.QDQ for name in node.inputs}
     shifted = {
         name: np.asarray(graph.constants[name].astype(np.int16) + 128, np.uint8)
         for name in read

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from quantscope.core.config.scheme import Scheme
-from quantscope.core.config.tidl_options import ModelNames, translate_tidl_options
 from quantscope.core.target import Target
 from quantscope.model.network import Network
+from quantscope.quant.imported.tidl_options import ModelNames, translate_tidl_options
 
 
 def apply_tidl_options(

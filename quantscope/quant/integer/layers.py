@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from quantscope.core.arrays import Array
 from quantscope.core.encoding import Encoding
 from quantscope.model import operators
-from quantscope.model.graph import Node
+from quantscope.model.graph import Node, moves_data
 from quantscope.quant.plan import LayerPlan
 
 CLAMPS = ("Relu", "Clip", "Max", "Min")
@@ -31,13 +31,8 @@ def is_integer_layer(planned: LayerPlan, constants: Mapping[str, Array]) -> bool
 
 
 def moves_codes(node: Node, constants: Mapping[str, Array]) -> bool:
-    """Whether each element of the node's output is an element of its first input, or zero."""
-    if node.kind == "Pad":
-        return not node.input(2) or (node.inputs[2] in constants and not constants[node.inputs[2]].any())
-    if node.kind == "Resize":
-        crops = node.attribute("coordinate_transformation_mode") == "tf_crop_and_resize"
-        return node.attribute("mode", "nearest") == "nearest" and not crops
-    return node.kind in operators.MOVES_DATA
+    """Whether the node can run on codes. A Resize that crops would fill with code 0, not with the zero point."""
+    return moves_data(node, constants) and node.attribute("coordinate_transformation_mode") != "tf_crop_and_resize"
 
 
 def operand_encoding(planned: LayerPlan, name: str) -> Encoding | None:

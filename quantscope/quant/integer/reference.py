@@ -16,6 +16,7 @@ from quantscope.model.runner import Runner
 from quantscope.quant.integer import terms
 from quantscope.quant.integer.describe import describe, requantized
 from quantscope.quant.integer.terms import Result, Term
+from quantscope.quant.integer.window import spaced
 from quantscope.quant.plan import LayerPlan, Plan
 
 
@@ -115,13 +116,11 @@ def _matmul(left: Array, right: Array) -> Array:
 
 
 def _convolve(term: terms.Convolved, values: Array) -> Array:
-    size = tuple((length - 1) * step + 1 for length, step in zip(values.shape[2:], term.spread, strict=True))
-    spread = np.zeros((*values.shape[:2], *size), np.int64)
-    spread[tuple(slice(None, None, step) for step in (1, 1, *term.spread))] = values
+    spread = spaced(values, term.spread)
     channels, depth = term.weights.shape[:2]
     weights = term.weights.astype(np.int64).reshape(term.groups, channels // term.groups, depth, -1)
     products = (
         _matmul(weights[..., tap], seen.reshape(len(values), term.groups, depth, -1))
         for tap, seen in enumerate(term.window.taps(spread))
     )
-    return np.reshape(reduce(np.add, products), (len(values), channels, *term.window.positions(size)))
+    return np.reshape(reduce(np.add, products), (len(values), channels, *term.window.positions(spread.shape[2:])))

@@ -125,3 +125,11 @@ def untransposed(weights: Array, groups: int) -> Array:
     kernel = weights.shape[2:]
     swapped = weights.reshape(groups, -1, weights.shape[1], *kernel).swapaxes(1, 2)
     return np.flip(swapped.reshape(groups * weights.shape[1], -1, *kernel), tuple(range(2, weights.ndim)))
+
+
+def spaced(values: Array, steps: Shape) -> Array:
+    """`values` with the positions along its last axes moved `steps` apart, and zeros between them."""
+    steps = (1,) * (values.ndim - len(steps)) + steps
+    result = np.zeros([(size - 1) * step + 1 for size, step in zip(values.shape, steps, strict=True)], values.dtype)
+    result[tuple(slice(None, None, step) for step in steps)] = values
+    return result

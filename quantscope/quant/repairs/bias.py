@@ -15,6 +15,7 @@ from quantscope.core.trace import Tensor
 from quantscope.model.graph import Node
 from quantscope.model.layers import Layer
 from quantscope.model.network import Network
+from quantscope.quant.integer.window import Window, spaced
 from quantscope.quant.kernel import input_axis, to_blocks
 from quantscope.quant.moments import Moments
 from quantscope.quant.repairs.editor import Editor
@@ -57,15 +58,11 @@ def bias_shift(weight: Tensor, layer: Layer, network: Network, inputs: Moments) 
 
 def _tap_shares(node: Node, network: Network) -> Array:
     """For each tap of a kernel, the share of outputs for which it meets the input and not the padding."""
-    sizes, kernel, results = (network.shapes[name][2:] for name in (*node.inputs[:2], node.outputs[0]))
-    shares = np.ones(1)
-    for axis, taps in enumerate(kernel):
-        stride, dilation = (node.attribute(name, [1] * len(kernel))[axis] for name in ("strides", "dilations"))
-        strided, dense = (results[axis], sizes[axis]) if node.kind == "Conv" else (sizes[axis], results[axis])
-        padding = max((strided - 1) * stride + (taps - 1) * dilation + 1 - dense, 0)
-        automatic = {"SAME_UPPER": padding // 2, "SAME_LOWER": padding - padding // 2}
-        before = automatic.get(node.attribute("auto_pad"), node.attribute("pads", [0] * len(kernel))[axis])
-        positions = np.arange(taps)[:, None] * dilation + np.arange(strided) * stride - before
-        inside = ((positions >= 0) & (positions < dense)).sum(axis=1)
-        shares = np.outer(shares, inside / results[axis]).ravel()
-    return shares
+    if node.kind in ("Gemm", "MatMul"):
+        return np.ones(1)
+    size, kernel = (network.shapes[name][2:] for name in node.inputs[:2])
+    if node.kind == "Conv":
+        return np.array([seen.mean() for seen in Window.declared(node, size, kernel).taps(np.ones(size, bool))])
+    present = spaced(np.ones(size, bool), tuple(node.attribute("strides", [1] * len(size))))
+    # The equivalent Conv has the kernel flipped.
+    return np.array([seen.mean() for seen in Window.of_transposed(node, size, kernel).taps(present)])[::-1]

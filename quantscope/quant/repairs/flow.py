@@ -15,7 +15,7 @@ import numpy as np
 from quantscope.core.arrays import Array
 from quantscope.model import operators
 from quantscope.model.activations import value_inputs
-from quantscope.model.graph import Node
+from quantscope.model.graph import Node, moves_data, permutation
 from quantscope.model.network import Network
 from quantscope.quant.kernel import summed_axis
 
@@ -167,14 +167,13 @@ class _Tracer:
         return [found] if found and same_channels and not node.attribute("extrapolation_value", 0) else None
 
     def pad(self, node: Node) -> list[Channels] | None:
-        value = self.constants.get(node.inputs[2], np.ones(1)) if node.input(2) else np.zeros(1)
         pads = self.constants.get(node.inputs[1])
         crops = pads is not None and (pads < 0).any()
-        return None if value.any() or crops else self.resize(node)
+        return self.resize(node) if moves_data(node, self.constants) and not crops else None
 
     def transpose(self, node: Node) -> list[Channels] | None:
         found = self.tensors[node.inputs[0]]
-        order = list(node.attribute("perm") or reversed(range(len(self.shapes[node.inputs[0]]))))
+        order = permutation(node, len(self.shapes[node.inputs[0]]))
         return [Channels(order.index(found.axis), found.variables)]
 
     def reshape(self, node: Node) -> list[Channels] | None:

@@ -72,11 +72,7 @@ def _least_gain(tensor: str, network: Network) -> float:
         if node.writes[0] not in network.mask_levels:
             ends += [] if node.kind in operators.READS_SHAPE_ONLY else [gain]
             continue
-        if node.kind in ("Mul", "Div"):
-            scalars = (network.mask_clues.scalars.get(name, 1.0) for name in node.inputs if name not in gains)
-            factor = abs(next(scalars, 1.0)) or 1.0
-            gain = gain * factor if node.kind == "Mul" else gain / factor
-        gains |= dict.fromkeys(node.writes, gain)
+        gains |= dict.fromkeys(node.writes, gain * network.mask_clues.gain(node, gains))
     return min((*ends, *(gains[name] for name in network.graph.outputs if name in gains)), default=1.0)
 
 

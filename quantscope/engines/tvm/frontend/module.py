@@ -22,7 +22,7 @@ from quantscope.engines.tvm.frontend.nodes import (
     convert,
     is_doubtful,
 )
-from quantscope.engines.tvm.passes.body import Body, Expr, Module, constant, static_shape
+from quantscope.engines.tvm.passes.body import Expr, Module, constant, static_shape
 from quantscope.engines.tvm.program import Program
 from quantscope.model import operators
 from quantscope.model.graph import Graph, Node
@@ -30,7 +30,7 @@ from quantscope.model.runner import Runner
 from quantscope.quant.integer import terms
 from quantscope.quant.integer.describe import describe, requantized
 from quantscope.quant.integer.layers import is_integer_layer, moves_codes
-from quantscope.quant.plan import LayerPlan
+from quantscope.quant.plan import LayerPlan, by_node
 
 op = relax.op
 
@@ -67,24 +67,6 @@ class Imported:
 
 def import_program(program: Program, shapes: Mapping[str, Shape]) -> Imported:
     return _Importer(program).run(shapes)
-
-
-def layers_of_bindings(module: Module, slots: tuple[Slot, ...]) -> list[tuple[Expr, str | None]]:
-    """Each variable that `main` binds, with the first layer whose outputs depend on it.
-
-    It follows the data back from the outputs, so it holds after any pass that leaves `main` pure and returning a tuple.
-    """
-    body = Body.read(module)
-    if body is None:
-        return []
-    owners = {}
-    for slot, output in zip(slots, body.outputs, strict=True):
-        waiting = [output]
-        while waiting:
-            if (value := waiting.pop()) not in owners:
-                owners[value] = slot.layer
-                waiting += value.arguments
-    return [(value.expr, owners.get(value)) for value in body.values]
 
 
 @dataclass(frozen=True)
@@ -137,7 +119,7 @@ class _Importer:
             if not planned.layer.nodes:
                 self.prefix = _identifier(planned.layer.name)
                 self._keep(planned.layer.tensor, _Held(self.held[planned.layer.tensor].value, FP32), planned)
-        owners = {node: planned for planned in layers for node in planned.layer.nodes}
+        owners = by_node(layers)
         for node in self.graph.nodes:
             owner = owners.get(node)
             self.layer = owner.layer.name if owner else None

@@ -24,7 +24,7 @@ from quantscope.model.graph import Namer, Node
 from quantscope.model.runner import Runner
 from quantscope.quant.integer.layers import is_integer_layer
 from quantscope.quant.integer.reference import requantize, run_layer
-from quantscope.quant.plan import LayerPlan, Plan
+from quantscope.quant.plan import LayerPlan, Plan, by_node
 
 DEFAULT_TOLERANCE = 1e-4
 _SUMS = operators.WEIGHTED | operators.REDUCTIONS | operators.NORMS | operators.SOFTMAXES
@@ -66,7 +66,7 @@ class Reference:
         self._namer, self._constants = Namer(graph), dict(graph.constants)
         self._integer = {planned for planned in plan.layers if is_integer_layer(planned, graph.constants)}
         self._cuts: dict[str, _Cut] = {}
-        owners = {node: planned for planned in plan.layers for node in planned.layer.nodes}
+        owners = by_node(plan.layers)
         nodes = tuple(part for node in graph.nodes for part in self._detached(node, owners.get(node)))
         self._others = [name for name in graph.outputs if name not in network.layer_of]
         wanted = [name for planned in plan.layers if planned not in self._integer for name in planned.outputs]
