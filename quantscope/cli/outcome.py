@@ -1,5 +1,6 @@
 """What the commands that judge or read a result share."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -7,6 +8,7 @@ import typer
 
 import quantscope
 from quantscope.core.errors import InputError
+from quantscope.core.plain import printable
 
 EXIT_CODES = {None: 0, "pass": 0, "fail": 1, "inconclusive": 3}
 
@@ -20,6 +22,11 @@ def finish(report: "quantscope.Report", output: Path | None) -> None:
     print_summary(report, output)
     if code := EXIT_CODES[report.verdict]:
         raise typer.Exit(code)
+
+
+def print_report_hint(output: Path) -> None:
+    if (output / "report.json").exists():
+        typer.echo(printable(f"To add this to report.html: quantscope report {shlex.quote(str(output))}"))
 
 
 def split_pairs(assignments: list[str] | None, option: str) -> dict[str, str]:

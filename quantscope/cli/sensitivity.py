@@ -1,4 +1,3 @@
-import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -6,6 +5,7 @@ import typer
 
 import quantscope
 from quantscope.cli.options import ConfigPath, Output, Overrides, Scheduler, SchemeName
+from quantscope.cli.outcome import print_report_hint
 from quantscope.core.plain import printable
 
 _SHOWN_LAYERS = 12
@@ -57,11 +57,6 @@ def _print(result: "quantscope.Sensitivity", output: Path | None) -> None:
     if output:
         typer.echo(printable(f"Results: {output / SENSITIVITY_FILE}"))
         print_report_hint(output)
-
-
-def print_report_hint(output: Path) -> None:
-    if (output / "report.json").exists():
-        typer.echo(printable(f"To add this to report.html: quantscope report {shlex.quote(str(output))}"))
 
 
 def _tail(name: str, room: int) -> str:

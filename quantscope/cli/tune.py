@@ -5,7 +5,7 @@ import typer
 
 import quantscope
 from quantscope.cli.options import ConfigPath, Output, Overrides, SchemeName
-from quantscope.cli.sensitivity import print_report_hint
+from quantscope.cli.outcome import print_report_hint
 from quantscope.core.plain import printable
 
 

@@ -41,3 +41,8 @@ class Sample:
     def id(self) -> str:
         """How messages and reports name this sample."""
         return f"{self.index} ({self.name})" if self.name else str(self.index)
+
+    def without_repeats(self, outputs: Mapping[str, Array]) -> dict[str, Array]:
+        """A model's outputs for this one item, where a fixed batch was filled with copies of it."""
+        repeated = (self.repeats,) if self.repeats > 1 else None
+        return {name: values[:1] if values.shape[:1] == repeated else values for name, values in outputs.items()}

@@ -13,7 +13,16 @@ import numpy as np
 
 from quantscope.core.arrays import Array
 from quantscope.core.encoding import Encoding, plain_encoding
-from quantscope.core.sums import BLOCK, blocks, channel_counts, channel_layout, channel_squares, dot, padded_sum, scratch
+from quantscope.core.sums import (
+    BLOCK,
+    blocks,
+    channel_counts,
+    channel_layout,
+    channel_squares,
+    dot,
+    padded_sum,
+    scratch,
+)
 from quantscope.core.trace import Tensor
 
 EXACT_DB = 300.0

@@ -1,17 +1,19 @@
 """What every engine provides."""
 
-from typing import Literal, Protocol
+from typing import Literal, Protocol, TypeAlias
 
 from quantscope.core.arrays import Feed
 from quantscope.core.results import Arithmetic
 from quantscope.core.trace import Frame
+
+EngineKind: TypeAlias = Literal["onnxruntime", "tvm"]
 
 
 class Engine(Protocol):
     """Executes one plan. `run` is called from several threads at once, and each call should use one core."""
 
     @property
-    def name(self) -> Literal["onnxruntime", "tvm"]: ...
+    def name(self) -> EngineKind: ...
 
     def run(self, feed: Feed, traced: bool) -> Frame:
         """Run one prepared sample. The frame has the model's outputs and, if `traced`, every layer's."""

@@ -6,6 +6,7 @@ import numpy as np
 
 from quantscope.core.arrays import Array, Feed
 from quantscope.core.encoding import FP16
+from quantscope.core.errors import EngineError
 from quantscope.core.results import Arithmetic
 from quantscope.core.trace import Frame, Tensor
 from quantscope.model import operators
@@ -36,7 +37,13 @@ class OnnxRuntimeEngine:
         self._runner = SwitchingRunner(lowered.graph.extract(many), few)
 
     def run(self, feed: Feed, traced: bool) -> Frame:
-        values = self._runner.run(feed, traced)
+        try:
+            values = self._runner.run(feed, traced)
+        except EngineError as error:
+            raise EngineError(
+                f"{error} If quantization has changed an index or a size there, "
+                "give the layers before that node `precision: fp32`."
+            ) from error
         encodings = self._plan.encodings
         tensors = {
             name: Tensor(values[held], encodings[name]) if name in encodings else Tensor.plain(values[held])

@@ -11,7 +11,6 @@ from quantscope.engines.tvm.tools.search import Culprit, Search
 from quantscope.engines.tvm.tools.trial import Bench, describe, in_fp32
 from quantscope.pipeline.builds import build_notes, removed_layers
 from quantscope.pipeline.compile import plan_for_tvm
-from quantscope.pipeline.measure import compared_count
 from quantscope.pipeline.study import open_study
 from quantscope.report.folder import staged
 from quantscope.report.save import write_json
@@ -24,7 +23,7 @@ def run_bisection(
         study = open_study(config)
         name, options, plan = plan_for_tvm(study, scheme_name, progress)
         digests = {str(file): file_sha256(file) for file in options.files}
-        samples = study.prepared(study.splits.eval.take(compared_count(config.compare, len(study.splits.eval))))
+        samples = study.compared
         trials: list[Trial] = []
         lowering = options.model_copy(update={"passes": (), "disable": _lowering_only(options)})
         search = Search(Bench(in_fp32(study.network, study.target), tolerance), lowering, "fp32", trials, progress)

@@ -1,15 +1,12 @@
-"""What a report says about a TVM build: what the scheme's passes did, and whether the compiler is at fault."""
+"""What a report says about a TVM build: what the scheme's passes did."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from quantscope.core.compile_results import BuildSummary, PassEffect, RemovedLayer
-from quantscope.core.results import Finding, Row, Run
+from quantscope.core.results import Row, Run
 from quantscope.engines.base import Engine
 from quantscope.engines.tvm.engine import TvmEngine
-from quantscope.engines.tvm.program import Recipe
-from quantscope.engines.tvm.tools.trial import Bench, describe, in_fp32
 from quantscope.model.network import Network
-from quantscope.pipeline.measure import compared_count
 from quantscope.pipeline.study import Study
 from quantscope.quant.plan import Plan
 
@@ -68,10 +65,10 @@ def build_notes(summary: BuildSummary) -> Iterator[str]:
             yield f"Pass {effect.number}, {effect.name}, changed nothing.{_hint(effect, summary)}"
     for name in dict.fromkeys(layer.by for layer in summary.removed_layers):
         layers = [layer.name for layer in summary.removed_layers if layer.by == name]
-        yield f"After {name}, these layers no longer exist: {_some(layers)}."
+        yield f"After {name}, these layers no longer exist: {some_of(layers)}."
 
 
-def _some(layers: Sequence[str]) -> str:
+def some_of(layers: Sequence[str]) -> str:
     rest = f" and {len(layers) - _NAMED_LAYERS} more" if len(layers) > _NAMED_LAYERS else ""
     return f"{', '.join(layers[:_NAMED_LAYERS])}{rest}"
 
@@ -81,39 +78,3 @@ def _hint(effect: PassEffect, summary: BuildSummary) -> str:
     if effect.name != "LegalizeOps" and any(one.name == "LegalizeOps" and one.changed for one in earlier):
         return " It runs after LegalizeOps, which leaves no operators for a high-level pass to match."
     return ""
-
-
-def with_importer_check(study: Study, runs: Mapping[str, Run]) -> dict[str, Run]:
-    """Before an error of a TVM run is put down to quantization, see that TVM computes the model rightly in fp32."""
-    suspects = [
-        name
-        for name, run in runs.items()
-        if run.engine == "tvm" and any(finding.severity == "error" for finding in run.findings)
-    ]
-    if not suspects:
-        return dict(runs)
-    count = compared_count(study.config.compare, len(study.splits.eval))
-    bench = Bench(in_fp32(study.network, study.target))
-    result = bench.run(Recipe(), study.prepared(study.splits.eval.take(count)))
-    gaps = result.gaps
-    note = f"TVM's fp32 build agrees with onnxruntime on {count} samples, so the importer is not at fault."
-    if result.unchecked:
-        note = (
-            f"TVM's fp32 build agrees with onnxruntime on {count} samples, where it can be checked. "
-            f"These layers follow a TopK or read NaN or infinity, and cannot: {_some(result.unchecked)}."
-        )
-
-    def checked(name: str, run: Run) -> Run:
-        if not gaps and name in suspects:
-            return run.model_copy(update={"notes": [*run.notes, note]})
-        if not gaps or run.engine != "tvm":
-            return run
-        message = (
-            f"TVM's fp32 build differs from onnxruntime at {gaps[0].layer}, before any quantization: "
-            f"{describe(gaps[0])}. This run's figures include that fault. `quantscope bisect` finds its cause."
-        )
-        fix = None if study.config.schemes[name].compile else {"engine": "onnxruntime"}
-        finding = Finding(kind="compiler_mismatch", severity="error", layer=gaps[0].layer, message=message, fix=fix)
-        return run.model_copy(update={"findings": [finding, *run.findings]})
-
-    return {name: checked(name, run) for name, run in runs.items()}

@@ -19,7 +19,6 @@ from quantscope.formats import for_samples, open_trace
 from quantscope.metrics import Scoreboard, Scorer
 from quantscope.pipeline.device_measure import TraceMeasurements, TraceMeasurer, baseline_for
 from quantscope.pipeline.device_run import describe_trace
-from quantscope.pipeline.measure import compared_count
 from quantscope.pipeline.study import Study
 from quantscope.quant.plan import Plan
 from quantscope.traces.matched import MatchedTrace
@@ -122,7 +121,7 @@ def run_devices(
 ) -> TraceRuns:
     diagnoses = {}
     for name, device in devices.items():
-        compared = range(compared_count(study.config.compare, len(device.dataset)))
+        compared = range(study.config.compare.samples_of(len(device.dataset)))
         with _naming(name):
             diagnoses[name] = diagnose(device.matched, compared, study.target, plans.get(device.source.expect or ""))
     traced = TraceRuns()
@@ -152,7 +151,7 @@ def _measure(
     with ExitStack() as stack:
         baseline = stack.enter_context(closing(baseline_for(device.matched, study.network, study.subject.reference)))
         if scheme := device.source.expect:
-            engine = study.open_engine(config.schemes[scheme], plans[scheme])
+            engine = study.engines.open(config.schemes[scheme], plans[scheme])
             expected = plans[scheme], stack.enter_context(closing(engine))
         other = reference.view if reference else None
         return TraceMeasurer(diagnosis.view, baseline, config.compare, device.scorer, other, expected).measure(label)

@@ -20,7 +20,6 @@ from quantscope.engines.base import Engine
 from quantscope.metrics import Scorer
 from quantscope.model.layers import Layer
 from quantscope.model.network import Network
-from quantscope.pipeline.measure import first_item
 from quantscope.quant.plan import Plan
 from quantscope.traces.matched import MatchedTrace
 
@@ -126,7 +125,7 @@ class TraceMeasurer:
         self, shard: TraceMeasurements, scorer: Scorer, frame: Frame, fp32: Mapping[str, Array], sample: Sample
     ) -> None:
         outputs = {name: fp32[name] for name in self._baseline.model.graph.outputs}
-        expected = scorer.predict(first_item(outputs, sample), sample)
-        device = first_item({name: frame.tensors[name].as_operand() for name in self._outputs}, sample)
+        expected = scorer.predict(sample.without_repeats(outputs), sample)
+        device = sample.without_repeats({name: frame.tensors[name].as_operand() for name in self._outputs})
         shard.baseline_records.append(scorer.score(expected, expected, sample))
         shard.records.append(scorer.score(scorer.predict(device, sample), expected, sample))

@@ -9,9 +9,8 @@ import numpy as np
 from quantscope.core.config.root import BASELINE, Config
 from quantscope.core.results import Baseline, Report, Run, SampleCounts
 from quantscope.metrics import Scorer
-from quantscope.pipeline.builds import with_importer_check
 from quantscope.pipeline.dossier import open_dossier
-from quantscope.pipeline.measure import compared_count, first_item
+from quantscope.pipeline.importer_check import with_importer_check
 from quantscope.pipeline.schemes import BaselineResult, run_schemes
 from quantscope.pipeline.study import Study, open_study
 from quantscope.quant.encodings_file import encodings_json
@@ -63,7 +62,7 @@ def _try_metrics(study: Study, scorer: Scorer) -> None:
     if study.config.metrics or study.config.postprocess:
         sample = study.prepared(study.splits.eval)[0]
         with closing(study.subject.baseline()) as baseline:
-            scorer.check(first_item(baseline.run(sample, traced=False), sample), sample)
+            scorer.check(sample.without_repeats(baseline.run(sample, traced=False)), sample)
 
 
 def _assemble(study: Study, runs: dict[str, Run], baseline: BaselineResult) -> Report:
@@ -78,7 +77,7 @@ def _assemble(study: Study, runs: dict[str, Run], baseline: BaselineResult) -> R
         warnings=warnings,
         samples=SampleCounts(
             calibration=len(study.calibration),
-            compared=compared_count(study.config.compare, evaluated),
+            compared=len(study.compared),
             evaluated=evaluated,
         ),
         baseline=Baseline(

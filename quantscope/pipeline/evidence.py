@@ -42,8 +42,7 @@ def with_indirect_inputs(checksums: Checksums, study: Study, inputs: Sequence[Di
     for digest in inputs:
         known.update(Path(digest.path) / name for name in checksums.listings.get(digest.sha256, ()))
     sources = [source for source in (config.data.eval, config.data.calibration) if isinstance(source, Source)]
-    hooks = [config.postprocess, *config.metrics, *(hook for one in sources for hook in (one.python, one.preprocess))]
-    read = files_read(hook for hook in hooks if isinstance(hook, str) and ":" in hook)
+    read = files_read([*config.scoring_hooks, *(hook for source in sources for hook in source.hooks)])
     # A file that has changed since it was read is the hook's own scratch, or from an earlier call in this process.
     opened = {path for path, stamped in read.items() if stamp(path) == stamped}
     files = {"read by a hook": sorted(path for path in opened - known if path.is_file())}

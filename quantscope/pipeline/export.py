@@ -1,34 +1,25 @@
 """`quantscope export`: a scheme's plan, in the form that another tool takes."""
 
-from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-import onnxruntime as ort
 
 from quantscope.core.config.root import Config
-from quantscope.core.errors import EngineError, InputError
+from quantscope.core.errors import InputError
 from quantscope.core.export_result import Export, ExportFormat, RuntimeCheck
-from quantscope.core.statistics import Powers, left_out
-from quantscope.engines.onnxruntime import OnnxRuntimeEngine
 from quantscope.formats.aimet_writer import encodings_text
 from quantscope.formats.tidl_writer import options_text
 from quantscope.model.graph import Graph
+from quantscope.pipeline.export_check import check_in_plain_runtime, matches_analysis
 from quantscope.pipeline.study import Study, open_study
 from quantscope.quant.export.aimet import named_encodings
 from quantscope.quant.export.onnx_file import save_graph
 from quantscope.quant.export.qdq import qdq_graph
 from quantscope.quant.export.tidl import compile_options, has_nameless_float_layer
 from quantscope.quant.plan import Plan
-from quantscope.quant.schemes import ResolvedScheme, plan_schemes
+from quantscope.quant.schemes import ResolvedScheme
 from quantscope.report.folder import staged
-
-_CHECKED_SAMPLES = 32
-# Two right implementations break ties differently, which moves the SQNR of a few samples this much.
-_TOLERATED_DB = 2.0
-# Above this, the order of float32 sums decides the figure.
-_FLOAT_NOISE_DB = 90.0
 
 
 @dataclass
@@ -46,12 +37,13 @@ def run_export(
         assert folder
         study = open_study(config)
         name, scheme = study.scheme_without_passes(scheme_name, "export")
-        resolved = study.resolve(name, scheme)
-        plan = plan_schemes(study.network, study.target, {name: resolved}, study.calibration, progress)[name]
+        plan = study.plan_for_no_engine(name, scheme, progress)
         if to == "qdq":
             written = _write_qdq(study, plan, native, folder)
+        elif to == "aimet":
+            written = _write_aimet(study, plan, folder)
         else:
-            written = _write_aimet(study, plan, folder) if to == "aimet" else _write_tidl(study, plan, resolved, folder)
+            written = _write_tidl(study, plan, study.resolve(name, scheme), folder)
         files = [output / file for file in written.files]
         _refuse_to_replace_inputs(study, scheme.encodings, files)
     return Export(
@@ -84,7 +76,7 @@ def _save(study: Study, plan: Plan, graph: Graph, path: Path) -> _Written:
 def _write_qdq(study: Study, plan: Plan, native: bool, folder: Path) -> _Written:
     path = folder / "model_qdq.onnx"
     written = _save(study, plan, qdq_graph(plan, native), path)
-    written.check = check = _check_in_plain_runtime(study, plan, path)
+    written.check = check = check_in_plain_runtime(study, plan, path)
     remedy = "Create the session with graph_optimization_level = ORT_DISABLE_ALL to get the analyzed results."
     if native:
         written.warnings.append(
@@ -96,42 +88,11 @@ def _write_qdq(study: Study, plan: Plan, native: bool, folder: Path) -> _Written
             "8-bit codes are stored as uint8, with the same real values, so that no onnxruntime kernel saturates. "
             "For a tool that needs int8, add --native."
         )
-    figures = (check.simulated_sqnr_db, check.plain_sqnr_db)
-    simulated, plain = (-np.inf if figure is None else min(figure, _FLOAT_NOISE_DB) for figure in figures)
-    if simulated != plain and abs(simulated - plain) > _TOLERATED_DB:
+    if not matches_analysis(check):
         written.warnings.append(
             f"With its default optimizations, this onnxruntime does not match the analysis. {remedy}"
         )
     return written
-
-
-def _check_in_plain_runtime(study: Study, plan: Plan, path: Path) -> RuntimeCheck:
-    samples = study.prepared(study.splits.eval.take(_CHECKED_SAMPLES))
-    network = study.network
-    names = [name for name in network.graph.outputs if name not in network.data_dependent]
-    simulated, plain = ({name: Powers() for name in names} for _ in range(2))
-    options = ort.SessionOptions()
-    options.log_severity_level = 3
-    try:
-        session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-        results = [session.run(list(network.graph.outputs), dict(sample.inputs)) for sample in samples]
-    except Exception as error:  # onnxruntime's exceptions share no base class
-        raise EngineError(f"onnxruntime cannot run the exported model: {error} Please report this.") from error
-    del session
-    with closing(study.subject.baseline()) as baseline, closing(OnnxRuntimeEngine(plan)) as engine:
-        for sample, result in zip(samples, results, strict=True):
-            reference, frame = baseline.run(sample, traced=False), engine.run(sample.inputs, traced=False)
-            outputs = dict(zip(network.graph.outputs, result, strict=True))
-            for name in (name for name in names if reference[name].dtype.kind == "f"):
-                excluded = left_out(reference[name], network.mask_levels.get(name))
-                simulated[name].update(reference[name], frame.tensors[name].as_operand(), excluded)
-                plain[name].update(reference[name], outputs[name], excluded)
-    return RuntimeCheck(samples=len(samples), simulated_sqnr_db=_worst(simulated), plain_sqnr_db=_worst(plain))
-
-
-def _worst(outputs: dict[str, Powers]) -> float | None:
-    figures = [powers.sqnr_db for powers in outputs.values() if powers.signal]
-    return None if None in figures else min((figure for figure in figures if figure is not None), default=None)
 
 
 def _write_aimet(study: Study, plan: Plan, folder: Path) -> _Written:

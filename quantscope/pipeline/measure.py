@@ -55,16 +55,6 @@ class Measurements:
         self.undefined += other.undefined
 
 
-def compared_count(compare: Compare, available: int) -> int:
-    return available if compare.samples == "all" else min(compare.samples, available)
-
-
-def first_item(outputs: Mapping[str, Array], sample: Sample) -> dict[str, Array]:
-    """Outputs without the repeats that a model with a fixed batch was fed."""
-    repeated = (sample.repeats,) if sample.repeats > 1 else None
-    return {name: values[:1] if values.shape[:1] == repeated else values for name, values in outputs.items()}
-
-
 class Measurer:
     """With `traces`, it saves the compared samples' tensors in that folder, one subfolder a run."""
 
@@ -99,7 +89,7 @@ class Measurer:
         self, samples: Sequence[Sample], progress: bool, checkpoints: Memory, outputs: BaselineOutputs
     ) -> Measurements:
         """Progress is saved in `checkpoints` now and then, so that a pass that was killed goes on from there."""
-        compared = compared_count(self._compare, len(samples))
+        compared = self._compare.samples_of(len(samples))
         if not self._engines and not self._traces:  # only the baseline's metrics can be wanted
             compared, samples = 0, samples if self._scorer.metrics else ()
         # Traces do not outlive a killed run, so their samples cannot be skipped.
@@ -168,7 +158,7 @@ class Measurer:
         names = self._baseline.model.graph.outputs
         if any(reference[name].dtype.kind == "f" and np.isnan(reference[name]).any() for name in names):
             shard.undefined.append(sample.id)
-        expected = self._scorer.predict(first_item({name: reference[name] for name in names}, sample), sample)
+        expected = self._scorer.predict(sample.without_repeats({name: reference[name] for name in names}), sample)
         records = {BASELINE: self._scorer.score(expected, expected, sample)}
         if traced and self._traces:
             tensors = {name: Tensor.plain(value) for name, value in reference.items()}
@@ -179,17 +169,12 @@ class Measurer:
                 frame = self._plans[run].in_baseline_units(engine.run(sample.inputs, traced))
             except EngineError as error:
                 message = f"schemes.{run} fails on sample {sample.id}, which the baseline runs: {error}"
-                if engine.name == "onnxruntime":  # the TVM engine's errors carry their own advice
-                    message += (
-                        " If quantization has changed an index or a size there, "
-                        "give the layers before that node `precision: fp32`."
-                    )
                 raise EngineError(message) from error
             self._comparer.add_outputs(shard.statistics[run], frame, reference, sample.inputs)
             if traced:
                 self._comparer.add_layers(shard.statistics[run], frame, reference, sample.inputs, position)
             if traced and self._traces:
                 shard.saved[run].merge(self._writers[run].add(sample.index, frame.tensors))
-            outputs = first_item({name: frame.tensors[name].as_operand() for name in names}, sample)
+            outputs = sample.without_repeats({name: frame.tensors[name].as_operand() for name in names})
             records[run] = self._scorer.score(self._scorer.predict(outputs, sample), expected, sample)
         return records

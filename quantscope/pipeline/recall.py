@@ -49,7 +49,7 @@ class Recall:
     def baseline(self) -> Memory:
         config = self._config
         memory = self.baseline_outputs.given(config.metrics, config.postprocess)
-        return self._with_hooks(memory, [*filter(None, [config.postprocess]), *(m for m in config.metrics if ":" in m)])
+        return self._with_hooks(memory, config.scoring_hooks)
 
     def scheme(self, scheme: Scheme) -> Memory:
         config = self._config

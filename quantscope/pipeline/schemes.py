@@ -24,7 +24,7 @@ from quantscope.formats.native_writer import save_inputs
 from quantscope.metrics import Scorer
 from quantscope.pipeline.baseline_outputs import BaselineOutputs
 from quantscope.pipeline.builds import with_build
-from quantscope.pipeline.measure import Measurements, Measurer, compared_count
+from quantscope.pipeline.measure import Measurements, Measurer
 from quantscope.pipeline.study import Study
 from quantscope.quant import cost
 from quantscope.quant.encodings_file import describe_plan
@@ -109,7 +109,7 @@ def _measure(
     with ExitStack() as stack:
         baseline = stack.enter_context(closing(study.subject.baseline()))
         engines = {
-            name: stack.enter_context(closing(study.open_engine(config.schemes[name], plan)))
+            name: stack.enter_context(closing(study.engines.open(config.schemes[name], plan)))
             for name, plan in plans.items()
         }
         measurer = Measurer(baseline, plans, engines, scorer, config.compare, traces)
@@ -119,7 +119,7 @@ def _measure(
             for name, plan in plans.items()
         }
     if traces:
-        for position in range(compared_count(config.compare, len(samples))):
+        for position in range(len(study.compared)):
             save_inputs(traces / BASELINE / "inputs", samples[position])
 
     results = {}
@@ -139,8 +139,7 @@ def _findings(
     def replan(scheme: Scheme) -> Plan:
         return planner.plan(study.resolve(name, scheme))
 
-    samples = study.prepared(study.splits.eval)
-    compared = compared_count(study.config.compare, len(samples))
+    samples, compared = study.prepared(study.splits.eval), len(study.compared)
     return find_faults(Case(study.config.schemes[name], plan, statistics, baseline, samples, compared, replan))
 
 
@@ -154,7 +153,7 @@ def _describe(study: Study, name: str, plan: Plan, engine: Engine, measured: Mea
     return Run(
         source="scheme",
         engine=engine.name,
-        engine_reason=study.engine_for(study.config.schemes[name])[1],
+        engine_reason=study.engines.chosen(study.config.schemes[name])[1],
         plan_hash=plan.hash,
         cost=cost.relative_cost(plan),
         int8_mac_share=cost.int8_mac_share(plan),

@@ -5,9 +5,7 @@ from pathlib import Path
 from quantscope.analysis.sensitivity.ranking import rank_layers
 from quantscope.core.config.root import Config
 from quantscope.core.tuning_results import SENSITIVITY_FILE, Sensitivity
-from quantscope.pipeline.measure import compared_count
 from quantscope.pipeline.study import open_study
-from quantscope.quant.schemes import plan_schemes
 from quantscope.report.folder import staged
 from quantscope.report.save import write_json
 
@@ -18,11 +16,8 @@ def run_sensitivity(
     with staged(output) as folder:
         study = open_study(config)
         name, scheme = study.scheme_without_passes(scheme_name, "sensitivity")
-        # Not `study.plans`, which waits for the choice of an engine: the layers run in onnxruntime anyway.
-        resolved = {name: study.resolve(name, scheme)}
-        plan = plan_schemes(study.network, study.target, resolved, study.calibration, progress)[name]
-        compared = study.splits.eval.take(compared_count(config.compare, len(study.splits.eval)))
-        result = rank_layers(name, plan, study.network, study.prepared(compared), exhaustive, progress)
+        plan = study.plan_for_no_engine(name, scheme, progress)
+        result = rank_layers(name, plan, study.network, study.compared, exhaustive, progress)
         warnings = [*result.warnings, *study.splits.warnings, *study.subject.model.warnings, *plan.notes]
         if study.subject.model.recorded:
             warnings.append(

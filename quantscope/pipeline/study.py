@@ -1,13 +1,11 @@
 """A config with its model, target and data opened and checked: what every command starts from."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, overload
+from typing import overload
 
-from quantscope.analysis.baseline import Baseline, pair_names
-from quantscope.core.arrays import Shape
 from quantscope.core.config.root import Config
 from quantscope.core.config.scheme import Scheme
 from quantscope.core.errors import InputError, nearest
@@ -16,21 +14,16 @@ from quantscope.core.memory import Memory, RememberedSamples
 from quantscope.core.sample import Sample
 from quantscope.core.target import Target, load_target
 from quantscope.data import Dataset, Splits, open_splits
-from quantscope.engines.base import Engine
-from quantscope.engines.choose import choose_engine, open_engine, require_tvm
-from quantscope.engines.tvm.engine import TvmEngine, check_options
-from quantscope.engines.tvm.program import Recipe
 from quantscope.model.load import Model, load_model
-from quantscope.model.network import Network, build_network
+from quantscope.model.network import Network
 from quantscope.model.passes.qdq import Recorded
+from quantscope.pipeline.engine_choice import EngineChoice
 from quantscope.pipeline.recall import Recall
+from quantscope.pipeline.subject import Subject, open_subject
 from quantscope.quant.imported import apply_tidl_options, import_encodings
 from quantscope.quant.plan import Plan
-from quantscope.quant.schemes import ResolvedScheme, SchemePlanner
+from quantscope.quant.schemes import ResolvedScheme, SchemePlanner, plan_schemes
 from quantscope.quant.settings import resolve_settings
-
-_VERIFIED_SAMPLES = 2
-_ASKED_FOR = "the config asks for it"
 
 
 class Prepared(RememberedSamples):
@@ -56,28 +49,6 @@ class Prepared(RememberedSamples):
 
 
 @dataclass(frozen=True, eq=False)
-class Subject:
-    """The model under study. `reference` is the fp32 parent of a QDQ model, where the config names one."""
-
-    model: Model
-    network: Network
-    reference: Network | None
-    warnings: tuple[str, ...]
-    reference_files: tuple[Path, ...] = ()
-
-    @property
-    def files(self) -> tuple[Path, ...]:
-        return (*self.model.files, *self.reference_files)
-
-    @property
-    def baseline_is_fp32(self) -> bool:
-        return not self.warnings
-
-    def baseline(self) -> Baseline:
-        return Baseline(self.network, self.reference)
-
-
-@dataclass(frozen=True, eq=False)
 class Study:
     config: Config
     target: Target
@@ -97,6 +68,15 @@ class Study:
     def calibration(self) -> Sequence[Sample]:
         dataset = self.splits.calibration
         return () if dataset is None else Prepared(dataset, self.subject.model, self.recall.calibration)
+
+    @cached_property
+    def compared(self) -> Prepared:
+        """The evaluation samples that are compared layer by layer."""
+        return self.prepared(self.splits.eval.take(self.config.compare.samples_of(len(self.splits.eval))))
+
+    @cached_property
+    def engines(self) -> EngineChoice:
+        return EngineChoice(self.config, self.subject, self.splits.eval)
 
     def scheme(self, name: str | None) -> tuple[str, Scheme]:
         """The scheme that `--scheme` names; without a name, the config's only one."""
@@ -131,16 +111,14 @@ class Study:
         """The plans, and the planner that made them, which makes further ones without calibrating again."""
         resolved = {name: self.resolve(name, scheme) for name, scheme in schemes.items()}
         for scheme in schemes.values():
-            self.engine_for(scheme)  # an engine that cannot run the model is refused before calibration
-            if scheme.compile:
-                check_options(scheme.compile)
+            self.engines.check(scheme)  # before the long calibration
         planner = SchemePlanner(self.network, self.target, self.calibration, progress, expected=resolved.values())
         return planner.plan_all(resolved), planner
 
-    def open_engine(self, scheme: Scheme, plan: Plan) -> Engine:
-        if scheme.compile:
-            return TvmEngine(plan, Recipe(scheme.compile))
-        return open_engine(self.engine_for(scheme)[0], plan)
+    def plan_for_no_engine(self, name: str, scheme: Scheme, progress: bool) -> Plan:
+        """For a command that opens no engine, and so need not wait for the choice of one."""
+        resolved = {name: self.resolve(name, scheme)}
+        return plan_schemes(self.network, self.target, resolved, self.calibration, progress)[name]
 
     def scheme_without_passes(self, name: str | None, command: str) -> tuple[str, Scheme]:
         """For a command that works from the plan alone, and so would miss what a scheme's TVM passes do."""
@@ -151,37 +129,6 @@ class Study:
                 f"To go without them, add --set schemes.{name}.compile=null."
             )
         return name, scheme
-
-    def engine_for(self, scheme: Scheme) -> tuple[Literal["onnxruntime", "tvm"], str]:
-        """The engine that runs a scheme, and why."""
-        if scheme.compile:
-            return self._required_tvm[0], "the scheme has a `compile` section"
-        requested = scheme.engine or self.config.engine
-        if requested == "auto":
-            return self._automatic_engine
-        return self._required_tvm if requested == "tvm" else (requested, _ASKED_FOR)
-
-    @cached_property
-    def _required_tvm(self) -> tuple[Literal["tvm"], str]:
-        require_tvm(self.network)
-        return "tvm", _ASKED_FOR
-
-    @cached_property
-    def _automatic_engine(self) -> tuple[Literal["onnxruntime", "tvm"], str]:
-        return choose_engine(self.network, self._input_shapes())
-
-    def _input_shapes(self) -> Iterator[Mapping[str, Shape]]:
-        """Each evaluation sample's; only the first one's where all must have the same."""
-        shapes = [spec.shape for spec in self.subject.model.inputs]
-        fixed = all(shape is not None and all(isinstance(size, int) for size in shape[1:]) for shape in shapes)
-        source = self.config.data.eval
-        # In a folder of arrays or from a function, even the first axis may vary: it need not be a batch.
-        is_stacked = not (
-            source.python or isinstance(source.preprocess, str) or (source.arrays and source.arrays.is_dir())
-        )
-        fixed &= is_stacked or all(not shape or isinstance(shape[0], int) for shape in shapes)
-        for position in range(1 if fixed else len(self.splits.eval)):
-            yield {name: values.shape for name, values in self.splits.eval[position].inputs.items()}
 
     def _recorded(self, scheme: Scheme, where: str) -> tuple[Recorded | None, tuple[str, ...]]:
         if scheme.encodings is None:
@@ -208,28 +155,3 @@ def open_study(config: Config) -> Study:
     splits = open_splits(config.data, model.inputs, config.seed)
     subject = open_subject(config, model, target, splits.eval)
     return Study(config, target, subject, splits, Recall(config, target, subject.files, splits, hashes))
-
-
-def open_subject(config: Config, model: Model, target: Target, samples: Dataset) -> Subject:
-    """Check the model on the first of `samples`, and find its layers."""
-    first = [samples[position] for position in range(min(_VERIFIED_SAMPLES, len(samples)))]
-    model = model.verified({sample.id: sample.inputs for sample in first})
-    feeds = {sample.id: model.prepare(sample.inputs) for sample in first}
-    network = build_network(model, target, feeds[first[0].id])
-    if config.baseline is None:
-        warnings = model.warnings
-        if model.recorded:
-            warnings += (
-                "The model is quantized already, so the baseline is not fp32: it has the quantized weights, and clips "
-                "each activation to its range. The true loss is larger than shown; set `baseline:` to the fp32 model.",
-            )
-        return Subject(model, network, None, warnings)
-
-    parent = load_model(config.baseline)
-    if parent.recorded:
-        raise InputError(f"baseline: {config.baseline} is quantized. Name the fp32 model that it was made from.")
-    names = pair_names([spec.name for spec in model.inputs], [spec.name for spec in parent.inputs], "inputs")
-    feeds = {sample: {names[name]: values for name, values in feed.items()} for sample, feed in feeds.items()}
-    parent = parent.verified(feeds)
-    reference = build_network(parent, target, parent.prepare(feeds[first[0].id]))
-    return Subject(model, network, reference, parent.warnings, parent.files)

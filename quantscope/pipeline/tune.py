@@ -22,7 +22,6 @@ from quantscope.core.tuning_results import TUNED_CONFIG_FILE, TUNING_FILE, Step,
 from quantscope.data import Dataset
 from quantscope.engines.choose import open_engine
 from quantscope.metrics import Scorer
-from quantscope.pipeline.measure import first_item
 from quantscope.pipeline.study import Study, open_study
 from quantscope.quant.cost import relative_cost
 from quantscope.quant.plan import Plan
@@ -132,7 +131,7 @@ def _open_trials(
     references = [_references(study, half) for half in samples]
     meter, goal = meter_and_goal(study.network, keys, [*references[0], *references[1]], len(study.splits.eval))
     agreement = None if keys.min_agreement is None else _agreement(study, scored)
-    engines = (partial(open_engine, "onnxruntime"), partial(study.open_engine, scheme))
+    engines = (partial(open_engine, "onnxruntime"), partial(study.engines.open, scheme))
     fold, check = (Fold(*parts, meter, agreement) for parts in zip(planners, engines, samples, references, strict=True))
     return Trials(goal, fold, check, lambda one: study.resolve(name, one).settings, progress), method
 
@@ -166,7 +165,7 @@ def _agreement(study: Study, dataset: Dataset) -> Agreement:
     scorer = Scorer(["agreement"], study.config.postprocess, dataset, study.network.graph.outputs)
 
     def agrees(outputs: Tensors, reference: Tensors, sample: Sample) -> float:
-        predicted, expected = (scorer.predict(first_item(one, sample), sample) for one in (outputs, reference))
+        predicted, expected = (scorer.predict(sample.without_repeats(one), sample) for one in (outputs, reference))
         records, own = ([scorer.score(one, expected, sample)] for one in (predicted, expected))
         return scorer.summarize(records, own)["agreement"].value or 0.0
 
@@ -198,7 +197,7 @@ def _describe(study: Study, name: str, trials: Trials, point: Point, plans: Mapp
         goal=trials.goal.keys,
         met=not shortfalls,
         shortfalls=shortfalls,
-        engine=study.engine_for(point.scheme)[0],
+        engine=study.engines.chosen(point.scheme)[0],
         result=trials.figures(plan, score),
         method=method,
         curve=curve,

@@ -7,7 +7,7 @@ import tiny
 
 import quantscope
 from quantscope.core.results import Finding
-from quantscope.pipeline.builds import with_importer_check
+from quantscope.pipeline.importer_check import with_importer_check
 from quantscope.pipeline.study import open_study
 
 EXAMPLE = Path(__file__).parents[2] / "datasets" / "fashion_mnist"

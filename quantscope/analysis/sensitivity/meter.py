@@ -8,8 +8,11 @@ import numpy as np
 
 from quantscope.core.arrays import Array
 from quantscope.core.errors import InputError
+from quantscope.core.sample import Sample
 from quantscope.core.statistics import left_out
+from quantscope.engines.base import Engine
 from quantscope.model.network import Network
+from quantscope.quant.plan import Plan
 
 
 def judged_tensors(network: Network) -> tuple[str, ...]:
@@ -80,3 +83,15 @@ class Meter:
                 sums = np.ravel(kept.sum(axis=tuple(other for other in range(kept.ndim) if other != axis)))
                 by_channel.append(np.pad(sums, (0, self.channels[name, axis] - len(sums))))
         return np.concatenate([totals, *by_channel])
+
+
+def engine_noise(
+    engine: Engine, plan: Plan, meter: Meter, sample: Sample, reference: Mapping[str, Array]
+) -> tuple[Array, dict[str, Array]]:
+    """One sample's noise vector, and the model's outputs."""
+    outputs = plan.network.graph.outputs
+    frame = plan.in_baseline_units(engine.run(sample.inputs, traced=not set(outputs).issuperset(meter.tensors)))
+    values = {name: frame.tensors[name].as_operand() for name in (*meter.tensors, *outputs)}
+    # Rounding to integers turns a NaN into an ordinary code.
+    hidden = any(frame.nonfinite.get(name) and np.isfinite(reference[name]).all() for name in meter.tensors)
+    return meter.broken() if hidden else meter.noise(reference, values), {name: values[name] for name in outputs}

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from quantscope.analysis.sensitivity.bench import Bench, Estimate, Strata, doubling
-from quantscope.analysis.sensitivity.meter import Meter, judged_tensors, substitution_warnings
+from quantscope.analysis.sensitivity.meter import Meter, engine_noise, judged_tensors, substitution_warnings
 from quantscope.analysis.sensitivity.probes import Probe
 from quantscope.core.arrays import Array
 from quantscope.core.errors import InputError
@@ -16,7 +16,6 @@ from quantscope.core.sample import Sample
 from quantscope.core.shards import map_samples
 from quantscope.core.statistics import decibels
 from quantscope.core.tuning_results import LayerSensitivity, Sensitivity
-from quantscope.engines.base import Engine
 from quantscope.engines.onnxruntime import OnnxRuntimeEngine
 from quantscope.model.network import Network
 from quantscope.model.runner import Runner, blaming
@@ -83,18 +82,6 @@ def rank_layers(
         warnings=[*substitution_warnings(baseline), *_interaction_warnings(measured, summed)],
         layers=layers,
     )
-
-
-def engine_noise(
-    engine: Engine, plan: Plan, meter: Meter, sample: Sample, reference: Mapping[str, Array]
-) -> tuple[Array, dict[str, Array]]:
-    """One sample's noise vector, and the model's outputs."""
-    outputs = plan.network.graph.outputs
-    frame = plan.in_baseline_units(engine.run(sample.inputs, traced=not set(outputs).issuperset(meter.tensors)))
-    values = {name: frame.tensors[name].as_operand() for name in (*meter.tensors, *outputs)}
-    # Rounding to integers turns a NaN into an ordinary code.
-    hidden = any(frame.nonfinite.get(name) and np.isfinite(reference[name]).all() for name in meter.tensors)
-    return meter.broken() if hidden else meter.noise(reference, values), {name: values[name] for name in outputs}
 
 
 def _whole_model(plan: Plan, meter: Meter, samples: Sequence[Sample], progress: bool) -> tuple[Array, list[Array]]:

@@ -8,8 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from quantscope.analysis.sensitivity.meter import Meter, judged_tensors
-from quantscope.analysis.sensitivity.ranking import engine_noise
+from quantscope.analysis.sensitivity.meter import Meter, engine_noise, judged_tensors
 from quantscope.analysis.tuning.goal import Goal, Score
 from quantscope.core.arrays import Array
 from quantscope.core.config.root import TuneGoal

@@ -130,6 +130,10 @@ class Source(Section):
             )
         return self
 
+    @property
+    def hooks(self) -> list[str]:
+        return [hook for hook in (self.python, self.preprocess) if isinstance(hook, str)]
+
 
 class Data(Section):
     """Without `calibration`, a share of `eval` is set aside for it."""

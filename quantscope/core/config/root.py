@@ -44,6 +44,10 @@ class Compare(Section):
             raise ValueError(f"expected a whole number above 0, or `all`, not {value!r}")
         return value
 
+    def samples_of(self, available: int) -> int:
+        """How many are compared layer by layer."""
+        return available if self.samples == "all" else min(self.samples, available)
+
 
 class TuneGoal(Section):
     """What `tune` must reach on the model's outputs."""
@@ -125,6 +129,10 @@ class Config(Section):
         _check_run_names([*self.schemes, *self.traces])
         check_links(self.traces, self.schemes)
         return self
+
+    @property
+    def scoring_hooks(self) -> list[str]:
+        return [*filter(None, [self.postprocess]), *(name for name in self.metrics if ":" in name)]
 
 
 def _check_run_names(names: Sequence[str]) -> None:
