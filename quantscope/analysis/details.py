@@ -12,7 +12,7 @@ from functools import lru_cache
 import numpy as np
 
 from quantscope.core.arrays import Array
-from quantscope.core.statistics import EXACT_DB, MIN_CHANNEL_VALUES, ErrorStatistics
+from quantscope.core.statistics import ErrorStatistics
 from quantscope.core.trace import Tensor
 
 BINS = 96
@@ -160,11 +160,9 @@ def _hash(bits: Array, positions: Array) -> Array:
 
 def _worst_in_groups(statistics: ErrorStatistics) -> Array:
     """The lowest SQNR in each group of neighbouring channels; NaN where none can be judged."""
-    with np.errstate(divide="ignore", invalid="ignore"):
-        figures = np.minimum(10 * np.log10(statistics.channel_signal / statistics.channel_noise), EXACT_DB)
-    figures[(statistics.channel_values < MIN_CHANNEL_VALUES) | ~np.isfinite(figures)] = np.nan
+    figures = statistics.channel_sqnr_db
     if len(figures) <= CHANNEL_GROUPS:
-        return np.asarray(figures)
+        return figures
     return np.asarray(np.fmin.reduceat(figures, range(0, len(figures), math.ceil(len(figures) / CHANNEL_GROUPS))))
 
 

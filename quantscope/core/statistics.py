@@ -254,16 +254,20 @@ class ErrorStatistics:
         return max(-1.0, min(1.0, self.product / math.sqrt(self.signal) / math.sqrt(self.run_power)))
 
     @property
-    def channel_sqnr_db(self) -> list[float | None]:
-        """None for a channel with too few non-zero baseline values to judge."""
-        channels = zip(self.channel_signal, self.channel_noise, self.channel_values, strict=True)
-        return [decibels(signal, noise) if values >= MIN_CHANNEL_VALUES else None for signal, noise, values in channels]
+    def channel_sqnr_db(self) -> Array:
+        """NaN for a channel with too few non-zero baseline values to judge, or with noise that is not finite."""
+        with np.errstate(divide="ignore", invalid="ignore"):
+            figures = np.minimum(10 * (np.log10(self.channel_signal) - np.log10(self.channel_noise)), EXACT_DB)
+        return np.where((self.channel_values >= MIN_CHANNEL_VALUES) & np.isfinite(figures), figures, np.nan)
 
     @property
     def worst_channel(self) -> tuple[int, float] | None:
         """Its index and its SQNR."""
-        judged = [(index, figure) for index, figure in enumerate(self.channel_sqnr_db) if figure is not None]
-        return min(judged, key=lambda channel: channel[1]) if judged and self.sqnr_db is not None else None
+        figures = self.channel_sqnr_db
+        if self.sqnr_db is None or np.isnan(figures).all():
+            return None
+        index = int(np.nanargmin(figures))
+        return index, float(figures[index])
 
     @property
     def worst_on_any_axis(self) -> tuple[int | None, int, float] | None:

@@ -3,15 +3,30 @@
 import secrets
 import threading
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Self
 
 from quantscope.core.arrays import Array
-from quantscope.core.memory import Memory
+from quantscope.core.memory import Memory, fingerprint
+from quantscope.core.sample import Sample
 
 _CHUNK_SAMPLES = 64
 _MAX_BYTES = 2**29
 
-Chunk = dict[int, dict[str, Array]]
+
+@dataclass(frozen=True)
+class Kept:
+    """One sample's outputs, with a fingerprint of the inputs that gave them."""
+
+    inputs: str
+    outputs: dict[str, Array]
+
+    @classmethod
+    def of(cls, sample: Sample, outputs: dict[str, Array]) -> Self:
+        return cls(fingerprint(sample.inputs), outputs)
+
+
+Chunk = dict[int, Kept]
 
 
 class BaselineOutputs:
@@ -32,7 +47,8 @@ class BaselineOutputs:
         self._count = 0
         self._lock = threading.Lock()
 
-    def get(self, position: int) -> dict[str, Array] | None:
+    def get(self, position: int, sample: Sample) -> dict[str, Array] | None:
+        """None too if the sample is no longer what it was, as with a hook that crops at random."""
         if self.is_collecting or not self._chunks:
             return None
         number = position // _CHUNK_SAMPLES
@@ -43,9 +59,10 @@ class BaselineOutputs:
                 self._loaded[number] = self._chunks.given(number).recall() or {}
                 if not self._loaded[number]:  # damaged or dropped: the next pass collects them anew
                     self._index.forget()
-            return self._loaded[number].get(position)
+            kept = self._loaded[number].get(position)
+        return kept.outputs if kept and kept.inputs == fingerprint(sample.inputs) else None
 
-    def add(self, outputs: Mapping[int, dict[str, Array]]) -> None:
+    def add(self, outputs: Mapping[int, Kept]) -> None:
         """Positions come in rising order."""
         for position, values in outputs.items():
             if position % _CHUNK_SAMPLES == 0:

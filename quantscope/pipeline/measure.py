@@ -1,8 +1,8 @@
 """The streaming pass: each sample is decoded once, and goes through the baseline and every scheme."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -22,7 +22,7 @@ from quantscope.engines.base import Engine
 from quantscope.formats.native_writer import Saved, TraceWriter
 from quantscope.metrics import Scorer
 from quantscope.metrics.records import PackedRecords
-from quantscope.pipeline.baseline_outputs import BaselineOutputs
+from quantscope.pipeline.baseline_outputs import BaselineOutputs, Kept
 from quantscope.quant.plan import Plan
 
 
@@ -37,7 +37,7 @@ class Measurements:
     # What went into each run's trace folder.
     saved: dict[str, Saved] = field(default_factory=lambda: defaultdict(Saved))
     # A shard's baseline outputs by position, on their way to the cache. They are not merged.
-    baseline_outputs: dict[int, dict[str, Array]] = field(default_factory=dict)
+    baseline_outputs: dict[int, Kept] = field(default_factory=dict)
 
     @classmethod
     def empty(cls, runs: Collection[str], scorer: Scorer, samples: int) -> "Measurements":
@@ -48,11 +48,19 @@ class Measurements:
         """Takes `other`'s records away, so that a large set's are never held twice."""
         for name, statistics in other.statistics.items():
             self.statistics[name].merge(statistics)
-        for name in list(other.records):
-            self.records[name].extend(other.records.pop(name))
+        if self.records:
+            for name in list(other.records):
+                self.records[name].extend(other.records.pop(name))
+        else:
+            self.records, other.records = other.records, {}
         for name, saved in other.saved.items():
             self.saved[name].merge(saved)
         self.undefined += other.undefined
+
+    def sequel(self) -> "Measurements":
+        """A total for the samples after these. It takes the records along, and `merge` brings them back."""
+        records, self.records = self.records, {}
+        return Measurements({name: RunStatistics() for name in self.statistics}, records)
 
 
 class Measurer:
@@ -96,20 +104,15 @@ class Measurer:
         layers = Checkpoint(Memory() if self._traces else checkpoints.given("layers"))
         rest = Checkpoint(checkpoints.given("outputs"))
 
-        work = partial(self._shard, samples, None)
-        start = Measurements.empty(self._engines, self._scorer, len(samples))
-        total = self._fold(work, range(compared), start, layers, "comparing layers" if progress else None, outputs)
+        total = Measurements.empty(self._engines, self._scorer, len(samples))
+        total = self._fold(samples, compared, total, layers, "comparing layers" if progress else None, None)
         self._comparer.release()
         for name, writer in self._writers.items():
             writer.finish(total.saved[name])
-        work = partial(self._shard, samples, outputs)
-        # It goes on in the same records, so that a large set's are never held twice.
-        start = Measurements({name: RunStatistics() for name in self._engines}, total.records)
-        others = self._fold(
-            work, range(compared, len(samples)), start, rest, "evaluating" if progress else None, outputs
+        # A total of its own, so that its checkpoints need not hold every layer's statistics.
+        total.merge(
+            self._fold(samples, len(samples), total.sequel(), rest, "evaluating" if progress else None, outputs)
         )
-        total.records = others.records
-        total.merge(replace(others, records={}))
         outputs.finish(len(samples) - compared)
         layers.discard()
         rest.discard()
@@ -117,19 +120,21 @@ class Measurer:
 
     def _fold(
         self,
-        work: Callable[[range], Measurements],
-        positions: range,
+        samples: Sequence[Sample],
+        stop: int,
         total: Measurements,
         checkpoint: Checkpoint,
         label: str | None,
-        outputs: BaselineOutputs,
+        outputs: BaselineOutputs | None,
     ) -> Measurements:
-        """`total` has the records of the samples before `positions`, and no statistics. A checkpoint replaces it."""
+        """Add the samples from the end of `total`'s records up to `stop`. A checkpoint replaces `total`."""
         if saved := checkpoint.resume():
-            total = Measurements.empty(self._engines, self._scorer, positions.stop)
+            total = Measurements.empty(self._engines, self._scorer, len(samples))
             total.merge(saved)
-        for shard in map_shards(work, range(len(total.records[BASELINE]), positions.stop), label, portable=True):
-            outputs.add(shard.baseline_outputs)
+        work = partial(self._shard, samples, outputs)
+        for shard in map_shards(work, range(len(total.records[BASELINE]), stop), label, portable=True):
+            if outputs:
+                outputs.add(shard.baseline_outputs)
             total.merge(shard)
             checkpoint.offer(total)
         return total
@@ -140,11 +145,11 @@ class Measurer:
         records: dict[str, list[dict[str, Array]]] = {name: [] for name in shard.records}
         for position in positions:
             sample = samples[position]
-            reference = outputs.get(position) if outputs else None
+            reference = outputs.get(position, sample) if outputs else None
             if reference is None:
                 reference = self._baseline.run(sample, traced=outputs is None)
             if outputs and outputs.is_collecting:
-                shard.baseline_outputs[position] = reference
+                shard.baseline_outputs[position] = Kept.of(sample, reference)
             for run, record in self._add_sample(shard, position, sample, reference, traced=outputs is None).items():
                 records[run].append(record)
         for run, own in records.items():

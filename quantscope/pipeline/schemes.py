@@ -2,10 +2,11 @@
 
 import math
 import sys
-from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from quantscope.analysis.baseline import Baseline
@@ -15,6 +16,7 @@ from quantscope.analysis.findings.case import Case
 from quantscope.analysis.findings.diagnose import find_faults
 from quantscope.analysis.rows import scheme_rows
 from quantscope.core.arrays import Array
+from quantscope.core.cache import Cache
 from quantscope.core.config.root import BASELINE
 from quantscope.core.config.scheme import Scheme
 from quantscope.core.memory import Memory
@@ -70,18 +72,20 @@ def run_schemes(
     log.lap("calibrate")
 
     baseline = recall.baseline.recall()
-    for group in _passes(study, missing, traces) if missing or traces or baseline is None else ():
-        checkpoints = recall.baseline.given("unfinished", [places[name].key for name in group])
-        for name in group:
-            checkpoints = checkpoints.requiring(*places[name].conditions) if places[name] else Memory()
-        baseline, measured = _measure(
-            study, {name: plans[name] for name in group}, planner, scorer, traces, checkpoints, progress
-        )
-        if missing or scorer.metrics:  # otherwise there was no pass
-            recall.baseline.keep(baseline)
-        for name, result in measured.items():
-            places[name].keep(result)
-        results |= measured
+    passes = _passes(study, missing, traces) if missing or traces or baseline is None else []
+    with _place_for_outputs(study, passes) as outputs:
+        for group in passes:
+            checkpoints = recall.baseline.given("unfinished", [places[name].key for name in group])
+            for name in group:
+                checkpoints = checkpoints.requiring(*places[name].conditions) if places[name] else Memory()
+            baseline, measured = _measure(
+                study, {name: plans[name] for name in group}, planner, scorer, traces, checkpoints, outputs, progress
+            )
+            if missing or scorer.metrics:  # otherwise there was no pass
+                recall.baseline.keep(baseline)
+            for name, result in measured.items():
+                places[name].keep(result)
+            results |= measured
     recall.tidy()
     return baseline, {name: result for name, result in results.items() if result}, plans
 
@@ -92,6 +96,18 @@ def _passes(study: Study, names: list[str], traces: Path | None) -> list[list[st
     return [[name] for name in names] if weights * len(names) > _MOST_WEIGHT_BYTES and not traces else [names]
 
 
+@contextmanager
+def _place_for_outputs(study: Study, passes: list[list[str]]) -> Iterator[Memory]:
+    """Where the baseline's outputs are kept. Schemes that take turns share them even without the cache."""
+    if not any(passes):
+        yield Memory()
+    elif study.recall.baseline_outputs or len(passes) == 1:
+        yield study.recall.baseline_outputs
+    else:
+        with TemporaryDirectory(prefix="quantscope-") as folder:
+            yield Memory(Cache(Path(folder)))
+
+
 def _measure(
     study: Study,
     plans: Mapping[str, Plan],
@@ -99,13 +115,14 @@ def _measure(
     scorer: Scorer,
     traces: Path | None,
     checkpoints: Memory,
+    kept_outputs: Memory,
     progress: bool,
 ) -> tuple[BaselineResult, dict[str, SchemeResult]]:
     config, samples, network = study.config, study.splits.eval, study.network
     output_bytes = sum(
         math.prod(network.shapes[name]) * network.dtypes[name].itemsize for name in network.graph.outputs
     )
-    outputs = BaselineOutputs(study.recall.baseline_outputs if plans else Memory(), output_bytes * len(samples))
+    outputs = BaselineOutputs(kept_outputs, output_bytes * len(samples))
     with ExitStack() as stack:
         baseline = stack.enter_context(closing(study.subject.baseline()))
         engines = {

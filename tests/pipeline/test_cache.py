@@ -222,8 +222,22 @@ def test_a_folder_in_use_is_refused(config, tmp_path):
         quantscope.evaluate(config, output=tmp_path / "out")
 
 
-def test_schemes_that_take_turns_give_the_same_report(config, monkeypatch):
+@pytest.mark.parametrize("is_cached", [True, False])
+def test_schemes_that_take_turns_give_the_same_report_and_share_the_fp32_pass(config, monkeypatch, work, is_cached):
     together = quantscope.evaluate({**config, "cache": False})
     monkeypatch.setattr("quantscope.pipeline.schemes._MOST_WEIGHT_BYTES", 0)
-    assert len(together.runs) > 1
-    assert quantscope.evaluate(config) == together
+    work.clear()
+    assert quantscope.evaluate({**config, "cache": is_cached}) == together
+    # The trial of the metrics, the whole set, and the compared samples once more for the second scheme.
+    assert work.count("baseline") == 1 + 150 + 6
+
+
+def test_kept_outputs_do_not_stand_for_samples_that_a_hook_now_prepares_otherwise(config, tmp_path, monkeypatch):
+    hook = "import os\ndef prepare(sample):\n    return sample.inputs['x'] * float(os.environ['GAIN'])\n"
+    (tmp_path / "prepare.py").write_text(hook)
+    config["data"]["eval"]["preprocess"] = f"{tmp_path}/prepare.py:prepare"
+    monkeypatch.setenv("GAIN", "1")
+    quantscope.evaluate({**config, "schemes": {"amp": SCHEMES["amp"]}})
+    monkeypatch.setenv("GAIN", "-1")
+    report = quantscope.evaluate({**config, "schemes": {"float": {"precision": "fp32"}}})
+    assert report.runs["float"].outputs[0].sqnr_db > 100

@@ -79,7 +79,9 @@ def _positions(before: int, after: int) -> tuple[Array, ...]:
 def _clipping_noise(reference: Array, encoding: Encoding, low: float, high: float) -> float:
     scale, zero_point = encoding.broadcast(reference.ndim)
     bottom, top = ((float(code) - zero_point) * scale for code in encoding.code_range)
-    if low >= np.max(bottom - scale / 2) and high <= np.min(top + scale / 2):
+    if low >= (bottom - scale / 2).max() and high <= (top + scale / 2).min():
         return 0.0
-    excess = reference - np.clip(reference, bottom.astype(np.float32), top.astype(np.float32))
-    return float(np.square(excess[excess != 0], dtype=np.float64).sum())
+    bottom, top = bottom.astype(np.float32), top.astype(np.float32)
+    if not scale.ndim:  # few lie outside, as a rule
+        reference = reference[(reference < bottom) | (reference > top)]
+    return float(np.square(reference - np.clip(reference, bottom, top), dtype=np.float64).sum())
