@@ -4,12 +4,12 @@ import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from quantscope.core.config.data import Data, Source
 from quantscope.core.errors import InputError
+from quantscope.core.files import file_sha256
 from quantscope.core.sample import InputSpec, Sample
 from quantscope.data.dataset import Dataset
 from quantscope.data.images import ImageReader
@@ -90,13 +90,9 @@ def _compare(role: str, source: Source, dataset: Dataset, eval_source: Source, e
 def _shared_files(dataset: Dataset, evaluation: Dataset) -> int:
     """How many evaluated files are among the data set's, under any name. Only files of equal size are read."""
     files = list(map(dataset.reader.file, dataset.indices))
-    sizes, seen = {file.stat().st_size for file in files}, set(map(_file_hash, files))
+    sizes, seen = {file.stat().st_size for file in files}, set(map(file_sha256, files))
     evaluated = map(evaluation.reader.file, evaluation.indices)
-    return sum(file.stat().st_size in sizes and _file_hash(file) in seen for file in evaluated)
-
-
-def _file_hash(file: Path) -> bytes:
-    return hashlib.sha256(file.read_bytes()).digest()
+    return sum(file.stat().st_size in sizes and file_sha256(file) in seen for file in evaluated)
 
 
 def _content_hash(sample: Sample) -> bytes:

@@ -123,6 +123,6 @@ def stale_warnings(samples: Iterable[Sequence[Path]]) -> list[str]:
     return []
 
 
-def listing(names: Sequence[str], limit: int = 3) -> str:
+def listing(names: Sequence[object], limit: int = 3) -> str:
     more = f" and {len(names) - limit} more" if len(names) > limit else ""
-    return ", ".join(names[:limit]) + more
+    return ", ".join(map(str, names[:limit])) + more

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from quantscope.core.arrays import Shape
+from quantscope.core.arrays import Array, Shape
 from quantscope.core.encoding import Encoding
 from quantscope.core.sample import Sample
 from quantscope.core.trace import Tensor
@@ -39,7 +39,7 @@ class TraceWriter:
     def __init__(self, folder: Path, names: Iterable[str]) -> None:
         self._folder = folder
         # The number keeps files apart whose tensors differ only in letter case or punctuation.
-        self._files = {name: f"{number:04d}_{_file_safe(name)}.npy" for number, name in enumerate(dict.fromkeys(names))}
+        self._files = {name: f"{number:04d}_{file_safe(name)}.npy" for number, name in enumerate(dict.fromkeys(names))}
 
     def add(self, index: int, tensors: Mapping[str, Tensor]) -> Saved:
         folder = self._folder / sample_name(index)
@@ -72,14 +72,18 @@ class TraceWriter:
 def save_inputs(folder: Path, sample: Sample) -> None:
     """One .npz file a sample, which is a form that `arrays` and a trace's `inputs` take."""
     folder.mkdir(parents=True, exist_ok=True)
-    # Not numpy.savez, which cannot take an input named `file`.
-    with zipfile.ZipFile(folder / f"{sample_name(sample.index)}.npz", "w") as archive:
-        for name, values in sample.inputs.items():
+    save_arrays(folder / f"{sample_name(sample.index)}.npz", sample.inputs)
+
+
+def save_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    """Not numpy.savez, which cannot take an array named `file`."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, values in arrays.items():
             with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
                 np.save(member, values, allow_pickle=False)
 
 
-def _file_safe(name: str) -> str:
+def file_safe(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")[-60:]
 
 

@@ -1,19 +1,18 @@
 """Puts one trace's rows, findings and answer together as a run."""
 
-import re
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 
 from quantscope.analysis.device import findings as wording
 from quantscope.analysis.device.answer import answer, notes
 from quantscope.analysis.device.diagnosis import Diagnosis, coverage
-from quantscope.analysis.device.reference import Difference, find_differences
+from quantscope.analysis.device.reference import find_differences, reference_note, with_departures
 from quantscope.analysis.device.reproducer import write_reproducer
 from quantscope.analysis.device.rows import trace_row_names, trace_rows
 from quantscope.core.config.traces import TraceSource
 from quantscope.core.results import Finding, Run
 from quantscope.core.trace_results import TraceSummary, UnmatchedTensor
+from quantscope.formats.native_writer import file_safe
 from quantscope.pipeline.device_measure import TraceMeasurements
 
 _MAX_REPRODUCERS = 10
@@ -31,7 +30,7 @@ def describe_trace(
     matched, names = diagnosis.matched, trace_row_names(diagnosis.matched)
     differences = find_differences(matched, reference.matched, diagnosis.view.positions) if reference else {}
     if reference:
-        diagnosis = _with_departures(diagnosis, reference, differences, str(source.reference))
+        diagnosis = with_departures(diagnosis, reference, differences, str(source.reference))
     layers, outputs = trace_rows(diagnosis, measured.device, measured.expected if source.expect else None)
     faults, reproducers = _faults(name, diagnosis, names, folder)
     findings = [
@@ -74,7 +73,7 @@ def describe_trace(
     )
     remarks = list(notes(diagnosis, names))
     if reference:
-        remarks.append(_reference_note(str(source.reference), differences, names))
+        remarks.append(reference_note(str(source.reference), differences, names))
     return Run(source="trace", layers=layers, outputs=outputs, findings=findings, notes=remarks, trace=summary)
 
 
@@ -86,9 +85,8 @@ def _faults(
     reproducers: dict[str, str] = {}
     for tensor in (tensor for tensor, judgement in diagnosis.judgements.items() if judgement.blame == "device"):
         message, name = wording.fault_message(diagnosis, tensor), names[tensor]
-        if folder and len(reproducers) < _MAX_REPRODUCERS and diagnosis.segment(tensor).nodes:
-            short = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")[-60:]
-            reproducers[name] = f"reproducers/{run}/{len(reproducers) + 1}_{short}"
+        if folder and len(reproducers) < _MAX_REPRODUCERS and diagnosis.matched.segment(tensor).nodes:
+            reproducers[name] = f"reproducers/{run}/{len(reproducers) + 1}_{file_safe(name)}"
             write_reproducer(folder / reproducers[name], diagnosis, tensor, message)
             message += f" To send to the vendor: {reproducers[name]}/"
         is_doubtful = diagnosis.matched.matches[tensor].doubtful
@@ -96,29 +94,3 @@ def _faults(
             Finding(kind="device_fault", severity="warning" if is_doubtful else "error", layer=name, message=message)
         )
     return findings, reproducers
-
-
-def _with_departures(
-    diagnosis: Diagnosis, reference: Diagnosis, differences: Mapping[str, Difference], name: str
-) -> Diagnosis:
-    """The same inputs and encodings must give the same codes, rounding aside. The trace farther from fp32 is blamed."""
-    judgements = dict(diagnosis.judgements)
-    for tensor, difference in differences.items():
-        ours, theirs = judgements[tensor], reference.judgements[tensor]
-        is_farther = (ours.measured_db or 0) <= (theirs.measured_db or 0)
-        if difference.is_origin and (difference.steps or 0) > 1 and is_farther and not ours.blame:
-            remark = (
-                f"From the same inputs, {difference.differing:,} of its {difference.values:,} codes differ from "
-                f"those of the trace {name}, by up to {difference.steps} steps."
-            )
-            judgements[tensor] = replace(ours, blame="device", remark=remark)
-    return replace(diagnosis, judgements=judgements)
-
-
-def _reference_note(name: str, differences: Mapping[str, Difference], names: Mapping[str, str]) -> str:
-    start = f"Layer and output figures are against the trace {name}, not the baseline."
-    if not differences:
-        return f"{start} The tensors that both hold are identical on the compared samples."
-    tensor, first = next(iter(differences.items()))
-    steps = "" if first.steps is None else f", by up to {first.steps} step(s)"
-    return f"{start} The two first differ at {names[tensor]}: in {first.differing:,} of {first.values:,} values{steps}."

@@ -14,6 +14,7 @@ from quantscope.model.network import Network
 from quantscope.model.runner import Runner, blaming
 from quantscope.traces.layouts import squeezed
 from quantscope.traces.matching import match_trace
+from quantscope.traces.segment import Segment
 
 
 class MatchedTrace:
@@ -42,6 +43,10 @@ class MatchedTrace:
 
     def feed(self, position: int) -> Feed:
         return self.samples[position].inputs
+
+    def segment(self, tensor: str) -> Segment:
+        """What computes a tensor from the trace's nearest earlier ones."""
+        return Segment(self.network, [tensor], self.cuts)
 
     def shapes(self, position: int) -> Mapping[str, Shape]:
         """Those of all tensors on one sample."""

@@ -28,7 +28,7 @@ class Matching:
 
 def match_trace(network: Network, trace: Trace, feed: Feed, user_map: Mapping[str, str | None]) -> Matching:
     """`feed` is the trace's first sample, and the one whose shapes `network` has."""
-    pool = Pool(network, ())
+    pool = Pool(network)
     claims = _checked(claims_by_name(network, trace, user_map), network, pool)
     claimed = {claim.entry.name: tensor for tensor, found in claims.items() for claim in found}
     reasons = dict.fromkeys(left_out_by_map(trace, user_map), "the map leaves it out")

@@ -1,13 +1,12 @@
 """The first sample of a trace's tensors, searchable by value."""
 
-import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from quantscope.core.arrays import Array, Shape
-from quantscope.core.statistics import left_out
+from quantscope.core.statistics import decibels, left_out
 from quantscope.core.trace import Tensor, TraceEntry
 from quantscope.model.network import Network
 from quantscope.traces.layouts import Layout, layouts_between, squeezed
@@ -45,10 +44,10 @@ class Fit:
 class Pool:
     """`free` are the entries that no tensor has taken yet, in the trace's order."""
 
-    def __init__(self, network: Network, free: Iterable[TraceEntry]) -> None:
+    def __init__(self, network: Network) -> None:
         self._network = network
         self._stored: dict[str, Tensor] = {}
-        self.free = {entry.name: entry for entry in free}
+        self.free: dict[str, TraceEntry] = {}
         self._by_shape: dict[Shape, Sketches] = {}
 
     def stored(self, entry: TraceEntry) -> Tensor:
@@ -129,9 +128,7 @@ class Pool:
 
 def _ratio(signal: float, noise: float) -> float:
     """Zero for a tensor of zeros, which would agree with any other such tensor."""
-    if not signal > 0:
-        return 0.0
-    return min(PERFECT_DB, 10 * (math.log10(signal) - math.log10(noise))) if noise else PERFECT_DB
+    return min(PERFECT_DB, decibels(signal, noise) or 0.0)
 
 
 def _decibels(reference: Array, values: Array) -> float:

@@ -58,6 +58,10 @@ class Segment:
         layer_of = self.network.layer_of
         return list(dict.fromkeys(layer_of[name] for node in self.nodes for name in node.writes if name in layer_of))
 
+    @property
+    def has_weights(self) -> bool:
+        return any(layer.weight for layer in self.layers)
+
     def run(self, values: Mapping[str, Array], changes: Mapping[str, Array] | None = None) -> dict[str, Array]:
         """`values` has the prepared sample and each of `reads`. `changes` replace some of those, or constants."""
         fed = tuple(name for name in changes or () if name in self.graph.constants)

@@ -2,16 +2,15 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from quantscope.analysis.device.diagnosis import Diagnosis, coverage
+from quantscope.analysis.device.diagnosis import Diagnosis
 from quantscope.analysis.device.findings import is_only_dumped_wrong, may_be_a_fault
-from quantscope.analysis.device.gaps import is_worse_later, stray_tensors, unconfirmed_outputs
+from quantscope.analysis.device.gaps import find_gaps
 from quantscope.analysis.device.rounding import describe_rules
 from quantscope.analysis.device.symptoms import listing
 from quantscope.core.results import Finding, Row
 from quantscope.core.trace_results import Cause
 from quantscope.traces.matching import NO_SCALE
 
-_LITTLE_COVERAGE = 0.5
 _NOTABLE_CLIPPING_PCT = 0.01
 
 
@@ -39,18 +38,6 @@ def answer(
         return "encodings", "No layer miscomputes, but the device does not use the expected scheme's encodings."
 
     judged, compared, samples = diagnosis.judgements, len(diagnosis.view.positions), len(diagnosis.matched.samples)
-    strays, unconfirmed = list(stray_tensors(diagnosis)), list(unconfirmed_outputs(diagnosis))
-    limits = {
-        f"it holds only {coverage(diagnosis.matched):.0%} of the layers": coverage(diagnosis.matched)
-        < _LITTLE_COVERAGE,
-        f"it lacks the output(s) {listing(missing_outputs)}": bool(missing_outputs),
-        "some tensors have the wrong shape": any(row.status == "shape_mismatch" for row in layers),
-        "some matches are doubtful": any(row.doubtful for row in layers),
-        "some layers are too coarse to judge": any(judgement.is_blind for judgement in judged.values()),
-        f"the tensor(s) {listing(strays)} match no layer": bool(strays),
-        f"the output(s) {listing(unconfirmed)} cannot be judged, and differ from their replay": bool(unconfirmed),
-        "the outputs are worse on the samples that were not judged": is_worse_later(layers, outputs),
-    }
     # The local error of these is that of a wrong file.
     spoilt = {name for name, judgement in judged.items() if judgement.blame or judgement.bypasses}
     source = _largest_error([row for row in layers if row.tensor not in spoilt])
@@ -59,7 +46,7 @@ def answer(
             f" Only the first {compared} of {samples} samples were judged: for all, pass `--samples all`, "
             "or set `compare.samples`."
         )
-    if reasons := [reason for reason, applies in limits.items() if applies]:
+    if reasons := list(find_gaps(diagnosis, layers, outputs, missing_outputs)):
         return "unknown", f"No fault shows, but the trace cannot rule one out: {'; '.join(reasons)}.{source}"
     return "quantization", f"No device fault: every layer's own error is within what quantization explains.{source}"
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from quantscope.analysis.device.coarse import Assumptions
 from quantscope.analysis.device.expect import Expectation, hold_against
 from quantscope.analysis.device.gains import fit_gains
-from quantscope.analysis.device.judge import Judgement, judge_tensors
+from quantscope.analysis.device.judge import judge_tensors
+from quantscope.analysis.device.trial import Judgement
 from quantscope.analysis.device.view import DeviceView
 from quantscope.core.target import Target
 from quantscope.quant.plan import Plan
 from quantscope.traces.forecast import computes
 from quantscope.traces.matched import MatchedTrace
-from quantscope.traces.segment import Segment
 
 _MIN_FLOAT_LAYERS = 3
 
@@ -29,9 +29,6 @@ class Diagnosis:
     def matched(self) -> MatchedTrace:
         return self.view.matched
 
-    def segment(self, tensor: str) -> Segment:
-        return Segment(self.matched.network, [tensor], self.matched.cuts)
-
 
 def coverage(matched: MatchedTrace) -> float:
     """The share of the layers that compute whose output the trace holds."""
@@ -42,7 +39,7 @@ def coverage(matched: MatchedTrace) -> float:
 def diagnose(matched: MatchedTrace, positions: range, target: Target, plan: Plan | None) -> Diagnosis:
     """`plan` is the scheme that the device is expected to run."""
     view = DeviceView(matched, positions)
-    fit_gains(view, {name: Segment(matched.network, [name], matched.cuts).sources for name in matched.cuts})
+    fit_gains(view)
     expectation = hold_against(plan, matched, positions) if plan else None
     cleared = [name for name, tally in expectation.tallies.items() if tally.is_reproduced] if expectation else []
 
@@ -57,21 +54,27 @@ def diagnose(matched: MatchedTrace, positions: range, target: Target, plan: Plan
     if hides_integers:
         judgements = judge_tensors(view, replace(assumptions, hidden_bits=coarsest, float_bits=coarsest), cleared)
 
-    for name in expectation.deviant if expectation else ():
-        if expectation and not judgements[name].blame and not judgements[name].bypasses:
-            tally = expectation.tallies[name]
-            remark = (
-                f"{tally.mismatched:,} of its {tally.codes:,} codes differ from the scheme's, by up to "
-                f"{tally.largest} step(s), though other layers are reproduced and no rounding rule explains it."
-            )
-            if not _reads_wrong_inputs(matched, name, judgements):
-                judgements[name] = replace(judgements[name], blame="device", remark=remark)
+    if expectation:
+        judgements |= _blame_deviants(matched, expectation, judgements)
     return Diagnosis(view, judgements, expectation, hides_integers)
 
 
-def _reads_wrong_inputs(matched: MatchedTrace, tensor: str, judgements: dict[str, Judgement]) -> bool:
-    are_wrong = any(judgement.blame == "inputs" for judgement in judgements.values())
-    return are_wrong and bool(Segment(matched.network, [tensor], matched.cuts).model_inputs)
+def _blame_deviants(
+    matched: MatchedTrace, expectation: Expectation, judgements: dict[str, Judgement]
+) -> dict[str, Judgement]:
+    """Layers whose codes are not the scheme's, unless another fault explains that."""
+    inputs_are_wrong = any(judgement.blame == "inputs" for judgement in judgements.values())
+    blamed = {}
+    for name in expectation.deviant:
+        judgement, tally = judgements[name], expectation.tallies[name]
+        if judgement.blame or judgement.bypasses or (inputs_are_wrong and matched.segment(name).model_inputs):
+            continue
+        remark = (
+            f"{tally.mismatched:,} of its {tally.codes:,} codes differ from the scheme's, by up to "
+            f"{tally.largest} step(s), though other layers are reproduced and no rounding rule explains it."
+        )
+        blamed[name] = replace(judgement, blame="device", remark=remark)
+    return blamed
 
 
 def _hides_integers(view: DeviceView, judgements: dict[str, Judgement]) -> bool:

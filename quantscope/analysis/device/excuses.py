@@ -36,7 +36,7 @@ def find_excuse(
 def _clipped_weights(probe: Probe, residual: Residual) -> Change | None:
     """The clipping that fits the worst sample best, of those that touch at most 1% of the weights."""
     layer = next(layer for layer in probe.segment.layers if layer.weight)
-    name, worst = str(layer.weight), int(np.argmax(residual.samples))
+    name, worst = str(layer.weight), residual.worst
     values = probe.network.graph.constants[name]
     if name not in probe.segment.graph.constants:
         return None

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from quantscope.analysis.device.diagnosis import Diagnosis
-from quantscope.analysis.device.judge import Judgement
 from quantscope.analysis.device.symptoms import listing
+from quantscope.analysis.device.trial import Judgement
 from quantscope.core.results import Finding, Row
 from quantscope.traces.layouts import squeezed
 from quantscope.traces.matched import MatchedTrace
@@ -48,15 +48,14 @@ def may_be_a_fault(diagnosis: Diagnosis) -> bool:
     first = next((name for name in blamed if not is_only_dumped_wrong(diagnosis, name)), None)
     if first is None or diagnosis.judgements[first].remark or any(_wrong_integer_inputs(diagnosis)):
         return False
-    return any(layer.weight for layer in diagnosis.segment(first).layers)
+    return diagnosis.matched.segment(first).has_weights
 
 
 def _wrong_integer_inputs(diagnosis: Diagnosis) -> Iterator[tuple[str, int]]:
     matched = diagnosis.matched
-    for spec in matched.network.graph.inputs:
-        for position in (
-            range(len(matched.samples)) if spec.name in matched.matches.keys() - matched.cuts.keys() else ()
-        ):
+    unjudged = matched.matches.keys() - matched.cuts.keys()
+    for spec in (spec for spec in matched.network.graph.inputs if spec.name in unjudged):
+        for position in range(len(matched.samples)):
             held, given = matched.read(spec.name, position).dequantize(), matched.feed(position)[spec.name]
             if squeezed(held.shape) != squeezed(given.shape) or not np.array_equal(held.ravel(), given.ravel()):
                 yield spec.name, position
@@ -69,7 +68,8 @@ def is_only_dumped_wrong(diagnosis: Diagnosis, tensor: str) -> bool:
 
 def fault_message(diagnosis: Diagnosis, tensor: str) -> str:
     judgement, match = diagnosis.judgements[tensor], diagnosis.matched.matches[tensor]
-    layers = len(diagnosis.segment(tensor).layers)
+    segment = diagnosis.matched.segment(tensor)
+    layers = len(segment.layers)
     parts = [
         f"Computed from the device's own inputs, {match.entry.name!r} is at {_decibels(judgement.measured_db)} "
         f"where quantization explains {_decibels(judgement.explained_db)}.",
@@ -79,7 +79,7 @@ def fault_message(diagnosis: Diagnosis, tensor: str) -> str:
         parts.append(
             "Later layers computed as if it were right, so suspect its recorded scale, its layout or a stale file."
         )
-    if not diagnosis.view.gains.keys().isdisjoint(diagnosis.segment(tensor).sources):
+    if not diagnosis.view.gains.keys().isdisjoint(segment.sources):
         parts.append("Its input has fitted gains, so a wrong scale may also be the previous layer's.")
     if layers > 1:
         parts.append(f"The trace lacks the tensors in between, so the fault is in one of this row's {layers} layers.")
@@ -103,7 +103,7 @@ def nonfinite_findings(diagnosis: Diagnosis, layers: Sequence[Row], outputs: Seq
     rows = {row.tensor: row for row in (*outputs, *layers) if row.nonfinite_values}
     reached: set[str] = set()
     for tensor in matched.matches:
-        is_inherited = bool(reached) and not reached.isdisjoint(diagnosis.segment(tensor).sources)
+        is_inherited = bool(reached) and not reached.isdisjoint(matched.segment(tensor).sources)
         if tensor in rows or is_inherited:
             reached.add(tensor)
         if tensor not in rows or is_inherited:

@@ -27,11 +27,12 @@ _SPOILT_ERROR = 0.1
 _BROKEN = 0.01
 
 
-def fit_gains(view: DeviceView, sources: Mapping[str, list[str]]) -> None:
-    """Set `view.gains`. `sources` are the matched tensors that each one is computed from.
+def fit_gains(view: DeviceView) -> None:
+    """Set `view.gains`.
 
     A gain is fitted, so it is kept only on other evidence: the layers that read the tensor must have undone it.
     """
+    sources = {name: view.matched.segment(name).sources for name in view.matched.cuts}
     readers = defaultdict(list)
     for tensor, read in sources.items():
         for name in read:
@@ -43,28 +44,37 @@ def fit_gains(view: DeviceView, sources: Mapping[str, list[str]]) -> None:
         probe = _probe(view, tensor)
         if donor := _share_gains(view, probe, readers):
             fitted = dict.fromkeys((*sources[tensor], tensor), fitted[donor]) | fitted
-        elif _shows_gains(probe.residual(positions=view.positions[:_SCREENED_SAMPLES])):
-            residual = probe.residual()
-            if _shows_gains(residual) and (gains := _gains(residual)) is not None:
-                view.gains[tensor], view.gain_errors[tensor] = gains, _gain_errors(residual)
-                if _relative_noise(probe.residual()) < (1 - _EXPLAINED_SHARE) * _relative_noise(residual):
-                    fitted[tensor] = residual
-                else:
-                    del view.gains[tensor]
+        elif residual := _fit_own_gains(view, probe):
+            fitted[tensor] = residual
     for tensor in (name for name in reversed(list(sources)) if name in fitted):
-        residual = fitted[tensor]
-        evidence = {_evidence(view, reader, tensor, _spread(residual) < _UNIFORM_SPREAD) for reader in readers[tensor]}
-        # One fault in the reader is likelier than that and another which happens to be a gain for each channel.
-        is_plain = (
-            residual.count >= _MIN_VALUES_PER_GAIN * len(view.gains[tensor]) and _spread(residual) > _CLEAR_SPREAD
-        )
-        is_likely = "broken" in evidence and is_plain
-        if "kept" in evidence or not ("undone" in evidence or is_likely):
+        if not _is_undone(view, tensor, fitted[tensor], readers[tensor]):
             del view.gains[tensor]
 
 
+def _fit_own_gains(view: DeviceView, probe: Probe) -> Residual | None:
+    """Give a tensor gains, if they explain most of its error. Returns that error."""
+    if not _shows_gains(probe.residual(positions=view.positions[:_SCREENED_SAMPLES])):
+        return None
+    residual = probe.residual()
+    if not _shows_gains(residual) or (gains := _gains(residual)) is None:
+        return None
+    view.gains[probe.tensor], view.gain_errors[probe.tensor] = gains, _gain_errors(residual)
+    if _relative_noise(probe.residual()) < (1 - _EXPLAINED_SHARE) * _relative_noise(residual):
+        return residual
+    del view.gains[probe.tensor]
+    return None
+
+
+def _is_undone(view: DeviceView, tensor: str, residual: Residual, readers: list[str]) -> bool:
+    spread = _spread(residual)
+    evidence = {_evidence(view, reader, tensor, spread < _UNIFORM_SPREAD) for reader in readers}
+    # One fault in the reader is likelier than that and another which happens to be a gain for each channel.
+    is_plain = residual.count >= _MIN_VALUES_PER_GAIN * len(view.gains[tensor]) and spread > _CLEAR_SPREAD
+    return "kept" not in evidence and ("undone" in evidence or ("broken" in evidence and is_plain))
+
+
 def _probe(view: DeviceView, tensor: str) -> Probe:
-    return Probe(view, Segment(view.network, [tensor], view.matched.cuts))
+    return Probe(view, view.matched.segment(tensor))
 
 
 def _share_gains(view: DeviceView, probe: Probe, readers: Mapping[str, list[str]]) -> str | None:

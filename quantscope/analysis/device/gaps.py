@@ -4,19 +4,43 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from quantscope.analysis.device.diagnosis import Diagnosis
+from quantscope.analysis.device.diagnosis import Diagnosis, coverage
+from quantscope.analysis.device.symptoms import listing
 from quantscope.core.results import Row
 from quantscope.traces.forecast import computes
 from quantscope.traces.layouts import layouts_between
 from quantscope.traces.matching import NO_FIT, NO_SCALE
 
+_LITTLE_COVERAGE = 0.5
 # Twice the noise.
 _WORSE_DB = 3.0
 # Errors this small say nothing about a device.
 _HARMLESS_DB = 60.0
 
 
-def stray_tensors(diagnosis: Diagnosis) -> Iterator[str]:
+def find_gaps(
+    diagnosis: Diagnosis, layers: Sequence[Row], outputs: Sequence[Row], missing_outputs: Sequence[str]
+) -> Iterator[str]:
+    """Each as a clause about the trace."""
+    if (share := coverage(diagnosis.matched)) < _LITTLE_COVERAGE:
+        yield f"it holds only {share:.0%} of the layers"
+    if missing_outputs:
+        yield f"it lacks the output(s) {listing(missing_outputs)}"
+    if any(row.status == "shape_mismatch" for row in layers):
+        yield "some tensors have the wrong shape"
+    if any(row.doubtful for row in layers):
+        yield "some matches are doubtful"
+    if any(judgement.is_blind for judgement in diagnosis.judgements.values()):
+        yield "some layers are too coarse to judge"
+    if strays := list(_stray_tensors(diagnosis)):
+        yield f"the tensor(s) {listing(strays)} match no layer"
+    if unconfirmed := list(_unconfirmed_outputs(diagnosis)):
+        yield f"the output(s) {listing(unconfirmed)} cannot be judged, and differ from their replay"
+    if _is_worse_later(layers, outputs):
+        yield "the outputs are worse on the samples that were not judged"
+
+
+def _stray_tensors(diagnosis: Diagnosis) -> Iterator[str]:
     """Entries that fit nothing, although a computing layer that they could hold has no match."""
     matched, network = diagnosis.matched, diagnosis.matched.network
     absent = [layer for layer in network.layers if layer.tensor not in matched.matches]
@@ -35,13 +59,13 @@ def stray_tensors(diagnosis: Diagnosis) -> Iterator[str]:
                 yield entry.name
 
 
-def unconfirmed_outputs(diagnosis: Diagnosis) -> Iterator[str]:
+def _unconfirmed_outputs(diagnosis: Diagnosis) -> Iterator[str]:
     """Outputs that are not judged, such as indices and detections, and do not follow from the device's tensors."""
     matched, view = diagnosis.matched, diagnosis.view
     for name in matched.network.graph.outputs:
         if name not in matched.matches or name in matched.cuts:
             continue
-        segment = diagnosis.segment(name)
+        segment = matched.segment(name)
         for position in view.positions:
             replayed, held = segment.run(view.inputs(segment, position))[name], matched.read(name, position)
             step = float(held.encoding.scale.max()) if held.encoding and held.encoding.is_integer else 0.0
@@ -51,7 +75,7 @@ def unconfirmed_outputs(diagnosis: Diagnosis) -> Iterator[str]:
                 break
 
 
-def is_worse_later(layers: Sequence[Row], outputs: Sequence[Row]) -> bool:
+def _is_worse_later(layers: Sequence[Row], outputs: Sequence[Row]) -> bool:
     """Whether an output is clearly worse over all samples than on those that were judged."""
     judged = {row.tensor: row.sqnr_db for row in layers}
     return any(

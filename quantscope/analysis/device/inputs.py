@@ -18,7 +18,7 @@ _LEFT_OVER = 0.03
 
 def explain_inputs(probe: Probe, residual: Residual, is_faulty: Callable[[Residual], bool]) -> str | None:
     """A sentence, if some common slip in preparing the inputs gives the device's tensor."""
-    worst = int(np.argmax(residual.samples))
+    worst = residual.worst
     if (other := _other_sample(probe, worst, residual.samples[worst])) is not None:
         name = probe.view.matched.trace.samples[worst]
         return f"The trace's sample {name!r} is number {other} of the inputs, not number {worst}: check their order."

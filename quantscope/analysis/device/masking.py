@@ -2,30 +2,20 @@
 
 import numpy as np
 
-from quantscope.analysis.device.probe import Probe
+from quantscope.analysis.device.view import Held
+from quantscope.core.arrays import Array
 from quantscope.core.statistics import left_out
 
 # A device may shorten a mask to -20 or so, which leaves far less than this.
-_LEAK = 0.01
+MAX_LEAK = 0.01
 
 
-def find_leak(probe: Probe) -> tuple[int, float] | None:
-    """A sample's position, and the share of a softmax over the last axis that its masked elements would get.
+def leak(replayed: Array, held: Held, level: float | None) -> float:
+    """The share of a softmax over the last axis that one sample's masked elements would get.
 
     Elements at the bottom of the device's range do not count: a range that is too short is the quantization's doing.
     """
-    level = probe.network.mask_levels.get(probe.tensor)
-    if level is None or not probe.network.shapes[probe.tensor]:
-        return None
-    shares = {position: _leak(probe, position, level) for position in probe.view.positions}
-    worst = max(shares, key=shares.__getitem__)
-    return (worst, shares[worst]) if shares[worst] > _LEAK else None
-
-
-def _leak(probe: Probe, position: int, level: float) -> float:
-    replayed = probe.segment.run(probe.view.inputs(probe.segment, position))[probe.tensor]
-    masked, held = left_out(replayed, level), probe.view.held(probe.tensor, position)
-    if masked is None:
+    if level is None or not replayed.ndim or (masked := left_out(replayed, level)) is None:
         return 0.0
     masked &= replayed <= level
     rows = masked.any(axis=-1) & ~masked.all(axis=-1) & (held.values < np.inf).all(axis=-1)

@@ -1,9 +1,11 @@
 """Compares two traces of the same inputs, such as a board's and its emulator's."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from quantscope.analysis.device.diagnosis import Diagnosis
 from quantscope.traces.matched import MatchedTrace
 from quantscope.traces.segment import Segment
 
@@ -39,3 +41,29 @@ def find_differences(ours: MatchedTrace, theirs: MatchedTrace, positions: range)
             is_origin = differences.keys().isdisjoint(segment.sources)
             differences[name] = Difference(values, differing, max(steps, default=None), is_origin)
     return differences
+
+
+def with_departures(
+    diagnosis: Diagnosis, reference: Diagnosis, differences: Mapping[str, Difference], name: str
+) -> Diagnosis:
+    """The same inputs and encodings must give the same codes, rounding aside. The trace farther from fp32 is blamed."""
+    judgements = dict(diagnosis.judgements)
+    for tensor, difference in differences.items():
+        ours, theirs = judgements[tensor], reference.judgements[tensor]
+        is_farther = (ours.measured_db or 0) <= (theirs.measured_db or 0)
+        if difference.is_origin and (difference.steps or 0) > 1 and is_farther and not ours.blame:
+            remark = (
+                f"From the same inputs, {difference.differing:,} of its {difference.values:,} codes differ from "
+                f"those of the trace {name}, by up to {difference.steps} steps."
+            )
+            judgements[tensor] = replace(ours, blame="device", remark=remark)
+    return replace(diagnosis, judgements=judgements)
+
+
+def reference_note(name: str, differences: Mapping[str, Difference], names: Mapping[str, str]) -> str:
+    start = f"Layer and output figures are against the trace {name}, not the baseline."
+    if not differences:
+        return f"{start} The tensors that both hold are identical on the compared samples."
+    tensor, first = next(iter(differences.items()))
+    steps = "" if first.steps is None else f", by up to {first.steps} step(s)"
+    return f"{start} The two first differ at {names[tensor]}: in {first.differing:,} of {first.values:,} values{steps}."

@@ -1,19 +1,18 @@
 """Writes a faulty layer as a model of its own, with what the device read and wrote, to send to the vendor."""
 
 import json
-import zipfile
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 
 from quantscope.analysis.device.diagnosis import Diagnosis
 from quantscope.analysis.rows import encoding_fields
 from quantscope.core.arrays import Array
 from quantscope.core.sample import InputSpec
+from quantscope.formats.native_writer import save_arrays
 from quantscope.model.proto import to_proto
 from quantscope.traces.segment import Segment
 
@@ -29,7 +28,7 @@ _FILES = {
 
 def write_reproducer(folder: Path, diagnosis: Diagnosis, tensor: str, message: str) -> None:
     """On the sample where the layer is worst."""
-    view, matched, segment = diagnosis.view, diagnosis.matched, diagnosis.segment(tensor)
+    view, matched, segment = diagnosis.view, diagnosis.matched, diagnosis.matched.segment(tensor)
     position = diagnosis.judgements[tensor].worst
     read = view.inputs(segment, position)
     inputs = {spec.name: read[spec.name] for spec in segment.graph.inputs}
@@ -39,10 +38,10 @@ def write_reproducer(folder: Path, diagnosis: Diagnosis, tensor: str, message: s
 
     folder.mkdir(parents=True)
     _save_model(folder / "model.onnx", segment, inputs, expected[tensor])
-    _save_arrays(folder / "inputs.npz", inputs)
-    _save_arrays(folder / "expected.npz", expected)
-    _save_arrays(folder / "device.npz", {tensor: view.tensor(tensor, position).as_operand()})
-    _save_arrays(folder / "codes.npz", {entries[name].name: held.codes for name, held in stored.items()})
+    save_arrays(folder / "inputs.npz", inputs)
+    save_arrays(folder / "expected.npz", expected)
+    save_arrays(folder / "device.npz", {tensor: view.tensor(tensor, position).as_operand()})
+    save_arrays(folder / "codes.npz", {entries[name].name: held.codes for name, held in stored.items()})
     tensors: dict[str, Any] = {
         name: {
             "trace_name": entries[name].name,
@@ -68,11 +67,3 @@ def _save_model(path: Path, segment: Segment, inputs: Mapping[str, Array], outpu
     model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info(graph.outputs[0], element, output.shape))
     is_large = sum(values.nbytes for values in graph.constants.values()) > _INLINE_BYTES
     onnx.save(model, path, save_as_external_data=is_large, location="model.data")
-
-
-def _save_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
-    """Not numpy.savez, which cannot take an array named `file`."""
-    with zipfile.ZipFile(path, "w") as archive:
-        for name, values in arrays.items():
-            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
-                np.save(member, values, allow_pickle=False)

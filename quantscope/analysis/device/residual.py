@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from quantscope.analysis.device.masking import leak
 from quantscope.analysis.device.view import Held
 from quantscope.core.arrays import Array
 from quantscope.core.statistics import left_out
@@ -18,6 +19,7 @@ class Pair:
     """A replay and the device's result in float64, both zero where they cannot be compared.
 
     `expected` is the replay limited to the device's range, since saturation is the quantization's doing.
+    `leak` is the weight that the device leaves to masked elements.
     """
 
     replayed: Array
@@ -26,6 +28,7 @@ class Pair:
     valid: Array
     held: Held
     axis: int | None
+    leak: float
 
     @classmethod
     def of(cls, replayed: Array, held: Held, axis: int | None, mask_level: float | None) -> "Pair":
@@ -36,7 +39,7 @@ class Pair:
         expected = np.asarray(np.clip(wanted, held.low, held.high))
         if not valid.all():
             wanted, expected, actual = (np.where(valid, part, 0) for part in (wanted, expected, actual))
-        return cls(wanted, expected, actual, np.asarray(valid), held, axis)
+        return cls(wanted, expected, actual, np.asarray(valid), held, axis, leak(replayed, held, mask_level))
 
     def by_channel(self, left: Array, right: Array | None = None) -> Array:
         """Each channel's sum of `left`, or of its product with `right`."""
@@ -61,13 +64,15 @@ class Residual:
 
     `totals` are the count, sum p^2 and sum e^2. `linear` are the count, sum e, sum p^2 and sum p e over the
     elements that neither a Relu nor saturation has flattened, from which a gain or an offset can be read.
-    `edges` holds the count and sum e^2 of each border, and of the `interior`. `samples` holds each one's sum e^2.
+    `edges` holds the count and sum e^2 of each border, and of the `interior`. `samples` holds each one's sum e^2,
+    and `leaks` each one's `Pair.leak`.
     """
 
     totals: Array = field(default_factory=lambda: np.zeros((3, 0)))
     linear: Array = field(default_factory=lambda: np.zeros((4, 0)))
     edges: dict[str, Array] = field(default_factory=dict)
     samples: list[float] = field(default_factory=list)
+    leaks: list[float] = field(default_factory=list)
 
     def update(self, pair: Pair, is_spatial: bool) -> None:
         error = pair.actual - pair.expected
@@ -80,7 +85,7 @@ class Residual:
         e = pair.actual * is_linear - p
         linear = [pair.by_channel(is_linear), pair.by_channel(e), pair.by_channel(p, p), pair.by_channel(p, e)]
         edges = _edges(error) if is_spatial else {}
-        self.merge(Residual(np.array(totals), np.array(linear), edges, [float(noise.sum())]))
+        self.merge(Residual(np.array(totals), np.array(linear), edges, [float(noise.sum())], [pair.leak]))
 
     def merge(self, other: "Residual") -> None:
         self.totals = add_columns(self.totals, other.totals)
@@ -88,6 +93,12 @@ class Residual:
         for name, sums in other.edges.items():
             self.edges[name] = self.edges.get(name, 0) + sums
         self.samples += other.samples
+        self.leaks += other.leaks
+
+    @property
+    def worst(self) -> int:
+        """The position of the sample with the most error."""
+        return int(np.argmax(self.samples))
 
     @property
     def count(self) -> float:

@@ -10,6 +10,8 @@ from quantscope.core.statistics import ErrorStatistics
 from quantscope.traces.layouts import Layout
 from quantscope.traces.matched import MatchedTrace
 
+_FLOATS = {"float16": "fp16", "float32": "fp32"}
+
 
 def trace_row_names(matched: MatchedTrace) -> dict[str, str]:
     """A layer's output has the layer's name, and any other tensor its own."""
@@ -33,21 +35,21 @@ def trace_rows(
     tallies = diagnosis.expectation.tallies if diagnosis.expectation else {}
 
     def row(tensor: str, measured: ErrorStatistics, of_scheme: Mapping[str, ErrorStatistics]) -> Row:
-        match, held, segment = matched.matches[tensor], matched.read(tensor, 0), diagnosis.segment(tensor)
-        encoding, bits = match.entry.grid or held.encoding, diagnosis.view.bits(tensor)
+        match, held, segment = matched.matches[tensor], matched.read(tensor, 0), matched.segment(tensor)
+        encoding = match.entry.grid or held.encoding
         is_integer = bool(encoding and encoding.is_integer)
         layer, judgement = network.layer_of.get(tensor), diagnosis.judgements.get(tensor)
-        floats = {"float16": "fp16", "float32": "fp32"}.get(held.codes.dtype.name)
+        precision = _FLOATS.get(held.codes.dtype.name)
+        if encoding and is_integer:
+            precision = f"int{encoding.bits}"
+        elif match.entry.step:
+            precision = f"int{diagnosis.view.bits(tensor)}"
         return Row(
             name=names[tensor],
             nodes=[name for node in segment.nodes for name, _ in node.sources if name],
             op=layer.op if layer else segment.nodes[-1].op if segment.nodes else "Input",
             tensor=tensor,
-            precision=f"int{encoding.bits}"
-            if encoding and is_integer
-            else f"int{bits}"
-            if match.entry.step
-            else floats,
+            precision=precision,
             arithmetic="integer" if is_integer or match.entry.step else "float",
             dtype=held.codes.dtype.name,
             **encoding_fields(encoding),

@@ -9,6 +9,7 @@ from quantscope.analysis.device.patterns import lacks_bias, own_bias
 from quantscope.analysis.device.probe import WHOLE_MARGIN, Allowance, Excess, Probe, find_excess
 from quantscope.analysis.device.residual import Pair, Residual
 from quantscope.core.arrays import Array
+from quantscope.formats import files
 from quantscope.traces.power import power
 
 _LISTED = 8
@@ -19,8 +20,7 @@ _LEFT_OVER = 0.1
 
 
 def listing(items: Sequence[object]) -> str:
-    shown = ", ".join(map(str, items[:_LISTED]))
-    return shown if len(items) <= _LISTED else f"{shown} and {len(items) - _LISTED} more"
+    return files.listing(items, _LISTED)
 
 
 def find_symptom(probe: Probe, residual: Residual, allowance: Allowance, excess: Excess) -> str | None:
@@ -31,7 +31,7 @@ def find_symptom(probe: Probe, residual: Residual, allowance: Allowance, excess:
         fits = without.noise < _LEFT_OVER * residual.noise and not find_excess(without, allowance)
         if fits or lacks_bias(residual, values):
             return "Its result is that of the layer without its bias."
-    pair = probe.pair(int(np.argmax(residual.samples)))
+    pair = probe.pair(residual.worst)
     if _is_scaled(pair, residual.gain):
         return f"Its values are {residual.gain:.4g} times what they should be."
     if excess.edges and (count_and_noise := residual.edges.get("interior")) is not None:
@@ -41,7 +41,7 @@ def find_symptom(probe: Probe, residual: Residual, allowance: Allowance, excess:
             return f"Only its border is wrong ({listing(excess.edges)}): check the padding's value."
     if residual.edges and (shift := _shift(pair)):
         return f"Its result is moved by {list(shift)} along the spatial axes: check on which side it pads."
-    if residual.edges and (shift := _input_shift(probe, pair, int(np.argmax(residual.samples)))):
+    if residual.edges and (shift := _input_shift(probe, pair, residual.worst)):
         return f"It reads its input moved by {list(shift)} along the spatial axes: check on which side it pads."
     if swaps := _swaps(pair, excess.channels):
         return f"Channels are mixed up: {listing([f'{ours} holds {theirs}' for ours, theirs in swaps])}."

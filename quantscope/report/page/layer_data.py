@@ -44,7 +44,6 @@ def layer_data(result: Result) -> dict[str, Any]:
                 "name": name,
                 "source": run.source,
                 "reference": run.trace.reference if run.trace else None,
-                "layerCount": len(run.layers),
                 "rows": [packed(name, row) for row in rows[name]],
                 "outputs": [packed(name, row) for row in run.outputs],
                 "findings": [one.model_dump(exclude={"fix"}) for one in run.findings if one.layer],
