@@ -31,10 +31,14 @@ def test_figures_by_hand():
     assert statistics.max_abs_error == 73
 
 
-@pytest.mark.parametrize(("shape", "axis"), [((2, 5, 200, 200), 1), ((700, 130), 1), ((3, 70000), 0), ((150, 4, 3), 2)])
-def test_figures_equal_numpy_across_blocks(shape, axis):
+@pytest.mark.parametrize("per_channel", [True, False])
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((2, 5, 200, 200), 1), ((1100, 130), 1), ((3, 140000), 0), ((70000, 2), 1), ((150, 4, 3), 2)]
+)
+def test_figures_equal_numpy_across_blocks(shape, axis, per_channel):
     reference = normal(*shape)
-    encoding = Encoding.of("int8", np.linspace(0.01, 0.05, shape[axis]), 2, axis)
+    reference[reference < -1] = 0
+    encoding = Encoding.of("int8", np.linspace(0.01, 0.05, shape[axis]) if per_channel else 0.033, 2, axis)
     codes = encoding.quantize(reference + normal(*shape, seed=1, scale=0.02))
     statistics = measure(reference, Tensor(codes, encoding), axis=axis, tolerance=Tolerance(0.05, 0.01))
     r = np.moveaxis(reference, axis, -1).reshape(-1, shape[axis]).astype(np.float64)
@@ -44,6 +48,20 @@ def test_figures_equal_numpy_across_blocks(shape, axis):
     assert statistics.worst_channel == (np.argmin(channels), pytest.approx(min(channels)))
     assert statistics.within == np.sum(abs(x - r) <= 0.01 + 0.05 * abs(r))
     assert statistics.clipped == np.sum((r / encoding.scale > 125.5) | (r / encoding.scale < -130.5))
+    rounded = np.clip(np.rint(r / encoding.scale), -130, 125) * encoding.scale
+    assert statistics.within_if_rounded == np.sum(abs(rounded - r) <= 0.01 + 0.05 * abs(r))
+    assert statistics.cosine == pytest.approx(np.sum(r * x) / np.sqrt(np.sum(r * r) * np.sum(x * x)), rel=1e-12)
+    np.testing.assert_array_equal(statistics.channel_values, np.count_nonzero(r, axis=0))
+
+
+@pytest.mark.parametrize(
+    ("values", "clipped"),
+    [([-131, 124], 0), ([-131.25, 124.5], 0), ([-131.5, 0], 1), ([0, 124.75], 1), ([np.nan, np.inf, 200], 1)],
+)
+def test_a_value_clips_if_it_rounds_past_the_last_code(values, clipped):
+    # With zero point 3 the codes stand for -131 to 124, and ties go to even.
+    tensor = Tensor(np.zeros(len(values), np.int8), Encoding.of("int8", 1, 3))
+    assert measure(values, tensor).clipped == clipped
 
 
 @given(st.lists(st.integers(1, 9), min_size=2, max_size=6), st.integers(1, 5), st.integers(0, 99))

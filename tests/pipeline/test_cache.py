@@ -233,7 +233,7 @@ def test_schemes_that_take_turns_give_the_same_report_and_share_the_fp32_pass(co
 
 
 def test_kept_outputs_do_not_stand_for_samples_that_a_hook_now_prepares_otherwise(config, tmp_path, monkeypatch):
-    hook = "import os\ndef prepare(sample):\n    return sample.inputs['x'] * float(os.environ['GAIN'])\n"
+    hook = "import os\ndef prepare(arrays):\n    return arrays['x'] * float(os.environ['GAIN'])\n"
     (tmp_path / "prepare.py").write_text(hook)
     config["data"]["eval"]["preprocess"] = f"{tmp_path}/prepare.py:prepare"
     monkeypatch.setenv("GAIN", "1")
