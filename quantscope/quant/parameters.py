@@ -127,8 +127,10 @@ def _weight_encoding(weight: Array, axis: int | None, calibration: WeightCalibra
 
 
 def _integer_operands(layer: Layer, encodings: Mapping[str, Encoding]) -> list[Encoding]:
+    """Empty unless the sums have a grid. They have none if a file gives weights a scale for each input channel."""
     operands = [encodings[name] for name in layer.nodes[0].inputs[:2] if name in encodings] if layer.nodes else []
-    return operands if len(operands) == 2 and all(operand.is_integer for operand in operands) else []
+    on_grid = all(operand.is_integer and operand.axis in (None, layer.weight_axis) for operand in operands)
+    return operands if len(operands) == 2 and on_grid else []
 
 
 def _bias_and_scale(layer: Layer, operands: list[Encoding], bias: Array) -> tuple[Array, Array, int | None]:

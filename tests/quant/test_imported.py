@@ -1,11 +1,12 @@
 import json
+import re
 import struct
 
 import numpy as np
 import onnx
 import pytest
 from formats.dumps import tidl_layer, tidl_prototxt, write
-from onnxruntime.quantization import CalibrationDataReader, quantize_static
+from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
 from tiny import config_for, normal, reference_outputs, save_model, small_cnn, sqnr
 
 import quantscope
@@ -303,3 +304,72 @@ def test_another_converters_qdq_file_pairs_with_its_parent(testdata):
     for name, tensor in (("t22", "Relu__5:0"), ("t29", "Relu__19:0"), ("t36", "Add__29:0"), ("t37", "Identity")):
         assert recorded.activations[tensor] == Encoding.of(np.int8, device[name]["scale"], device[name]["zero_point"])
     assert len(recorded.constants) == 20 and "match nothing" not in notes
+
+
+def model_and_file(folder, plain, quantized):
+    """`b = QDQ(a, scale)` stands for a pair of nodes. The scale `wide` has 16 bits."""
+    constants = {"w": normal(3, 3, 1, 1, seed=1), "v": normal(3, 3, 1, 1, seed=2), "w4": W, "b4": normal(4)}
+    constants |= {"fine": 0.04, "coarse": 0.5, "wide": 0.002, "zero": 0.0, "one": 1.0, "z": np.int8(0)}
+    constants |= {"z16": np.int16(0), "scales": np.float32([0.02, 0.03, 0.04]), "zeros": np.zeros(3, np.int8)}
+    pair = r"\1_q = QuantizeLinear(\2, \3, z) \1 = DequantizeLinear(\1_q, \3, z)"
+    quantized = re.sub(r"(\w+) = QDQ\((\w+), (\w+)\)", pair, quantized).replace("wide, z", "wide, z16")
+    return [
+        save_model(folder, f"g (float[N, 3, 8, 8] x) => (float[N, C, 8, 8] y) {{ {body} }}", 21, file, **constants)
+        for body, file in ((plain, "model.onnx"), (quantized, "qdq.onnx"))
+    ]
+
+
+def sqnr_in_onnxruntime(model, file):
+    return sqnr(reference_outputs(model, {"x": X})[0], reference_outputs(file, {"x": X})[0])
+
+
+BRANCHES = "r = Conv(x, w)  a = Conv(r, w)  b = Conv(r, v)  y = Add(a, b)"
+READERS = "a = Conv(p, w)  b = Conv(q, v)  y = Add(a, b)"
+
+
+@pytest.mark.parametrize(
+    ("plain", "file", "message"),
+    [
+        (BRANCHES, f"r = Conv(x, w)  p = QDQ(r, coarse)  q = QDQ(r, fine)  {READERS}", "'r' with two scales"),
+        (BRANCHES, f"r = Conv(x, w)  p = QDQ(r, coarse)  q = QDQ(p, fine)  {READERS}", "'r' with two scales"),
+        ("a = Conv(x, w)  b = Conv(x, v)  y = Add(a, b)", f"p = QDQ(x, coarse)  q = QDQ(x, fine)  {READERS}", "'x'"),
+        (
+            "a = Conv(x, w)  y = Conv(a, w)",
+            "w1 = QDQ(w, coarse)  w2 = QDQ(w, fine)  a = Conv(x, w1)  y = Conv(a, w2)",
+            "shared constant 'w' in two ways",
+        ),
+        ("a = Conv(x, w)  y = Clip(a, zero, one)", "a = Conv(x, w)  r = Relu(a)  y = QDQ(r, fine)", "more Relu nodes"),
+        ("y = Conv(x, w)", "a = Conv(x, w)  r = Clip(a, zero, one)  y = QDQ(r, fine)", "more Clip nodes"),
+    ],
+)
+def test_a_file_that_the_models_layers_cannot_follow_is_refused_with_a_way_that_works(tmp_path, plain, file, message):
+    model, file = model_and_file(tmp_path, plain, file)
+    with pytest.raises(InputError, match=f"{message}.* make it the `model`"):
+        imported(model, file)
+    config = config_for(file, {"x": X}, {"run": {"encodings": "model"}}, baseline=str(model))
+    figure = quantscope.evaluate(config).runs["run"].outputs[0].sqnr_db
+    assert figure == pytest.approx(sqnr_in_onnxruntime(model, file), abs=0.05)
+
+
+@pytest.mark.parametrize("pairs", ["p = QDQ(r, coarse)  q = QDQ(r, wide)", "q = QDQ(r, wide)  p = QDQ(q, coarse)"])
+def test_of_a_tensor_and_its_narrower_copy_the_copy_counts(tmp_path, pairs):
+    recorded, notes = imported(*model_and_file(tmp_path, BRANCHES, f"r = Conv(x, w)  {pairs}  {READERS}"))
+    assert recorded.activations["r"] == Encoding.of(np.int8, 0.5) and "only some of their readers: 'r'" in notes
+
+
+def test_weight_scales_along_the_input_channels_leave_the_bias_in_float(tmp_path):
+    body = """p = QDQ(x, fine)  codes = QuantizeLinear<axis = 1>(w4, scales, zeros)
+        real = DequantizeLinear<axis = 1>(codes, scales, zeros)  a = Conv(p, real, b4)  y = QDQ(a, fine)"""
+    model, file = model_and_file(tmp_path, "y = Conv(x, w4, b4)", body)
+    assert output_sqnr(model, file) == pytest.approx(sqnr_in_onnxruntime(model, file), abs=0.05)
+
+
+def test_a_batch_norms_offset_is_not_taken_for_the_folded_bias(tmp_path):
+    text = """g (float[N, 3, 8, 8] x) => (float[N, 4, 8, 8] y) {
+        c = Conv(x, w)
+        y = BatchNormalization<epsilon = 0.0>(c, gain, shift, mean, variance)
+    }"""
+    values = {"gain": 1, "shift": 3, "mean": 0.5, "variance": 1}
+    model = save_model(tmp_path, text, w=W, **{name: np.full(4, value, "f4") for name, value in values.items()})
+    file = quantized(model, activation_type=QuantType.QUInt16)
+    assert output_sqnr(model, file) == pytest.approx(sqnr_in_onnxruntime(model, file), abs=0.5)

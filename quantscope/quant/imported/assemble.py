@@ -1,4 +1,4 @@
-"""Checks that a file of encodings is for this model, fills in what it leaves open, and says what was done."""
+"""Checks that a file of encodings is for this model, and fills in what it leaves open."""
 
 from collections import Counter
 from dataclasses import replace
@@ -13,7 +13,6 @@ from quantscope.core.precision import Precision
 from quantscope.core.target import Target
 from quantscope.core.trace import Tensor
 from quantscope.formats.encodings import is_onnx, read_encodings
-from quantscope.formats.files import listing
 from quantscope.model import operators
 from quantscope.model.layers import Layer
 from quantscope.model.load import Model
@@ -21,12 +20,13 @@ from quantscope.model.network import Network
 from quantscope.model.passes.qdq import Recorded
 from quantscope.quant.imported.by_name import place_by_name
 from quantscope.quant.imported.by_structure import place_by_structure
-from quantscope.quant.imported.placed import Placed
+from quantscope.quant.imported.notes import import_notes
+from quantscope.quant.imported.placed import Placed, quoted
 from quantscope.quant.memo import Memo
 from quantscope.quant.parameters import integer_constants, quantize_bias
 from quantscope.quant.plan import LayerPlan
 from quantscope.quant.planner import make_plan, number_type
-from quantscope.quant.settings import LayerSettings
+from quantscope.quant.settings import LayerSettings, allows_per_channel
 
 # Exporters number tensors, so unrelated models share some names.
 _MIN_MATCHED_SHARE = 0.75
@@ -45,11 +45,12 @@ def import_encodings(path: Path, model: Model, network: Network, target: Target)
     _require_same_model(placed, path, model, network)
     _require_widths(placed, path, target)
     _require_same_layers(placed, path, target)
-
+    if placed.obstacles:
+        raise InputError(f"{path} {placed.obstacles[0]}, so the figures would not be its own. {placed.remedy}")
     filled = [] if placed.is_complete else _fill_constants(placed, network, target)
     layers = _planned(placed, network, target)
     recorded = Recorded(placed.activations, placed.constants | _biases(placed, layers, network, target))
-    return recorded, [*_notes(placed, path, filled, layers, network, target), *placed.notes]
+    return recorded, import_notes(placed, path, filled, layers, network, target)
 
 
 def _planned(placed: Placed, network: Network, target: Target) -> tuple[LayerPlan, ...]:
@@ -64,10 +65,10 @@ def _require_same_model(placed: Placed, path: Path, model: Model, network: Netwo
     rounded += [name for name, tensor in placed.constants.items() if tensor.encoding != FP32]
     if len(placed.unmatched) > (1 - _MIN_MATCHED_SHARE) * placed.listed:
         reason = (
-            f"{len(placed.unmatched)} of its {placed.listed} tensors are not there, such as {_names(placed.unmatched)}"
+            f"{len(placed.unmatched)} of its {placed.listed} tensors are not there, such as {quoted(placed.unmatched)}"
         )
     elif 2 * len(placed.misfits) > placed.checked:
-        reason = f"it does not fit {len(placed.misfits)} of {placed.checked} layers' weights: {_names(placed.misfits)}"
+        reason = f"it does not fit {len(placed.misfits)} of {placed.checked} layers' weights: {quoted(placed.misfits)}"
     elif not rounded:
         reason = "it quantizes none of its layers"
     elif not placed.checked and 2 * len(covered) < len(weighted):
@@ -90,16 +91,8 @@ def _require_same_layers(placed: Placed, path: Path, target: Target) -> None:
         if is_pattern or placed.activations.get(layer.tensor, FP32) == FP32:
             raise InputError(
                 f"{path} rounds values inside the layer {layer.name!r} ({', '.join(layer.node_ops)}), which target "
-                f"{target.name} computes in one step, so the figures would be too good. {_remedy(placed)}"
+                f"{target.name} computes in one step, so the figures would be too good. {placed.remedy}"
             )
-
-
-def _remedy(placed: Placed) -> str:
-    if placed.is_complete:
-        return (
-            "To run the file as it is, make it the `model`, with `encodings: model` and the fp32 model as `baseline`."
-        )
-    return "To round them all, use a target profile with `fusions: []`."
 
 
 def _require_widths(placed: Placed, path: Path, target: Target) -> None:
@@ -121,20 +114,13 @@ def _fill_constants(placed: Placed, network: Network, target: Target) -> list[La
             continue
         held = number_type(integers[0])
         precision = Precision(widths.most_common(1)[0][0] if widths else held, held)
-        settings = replace(_AS_RECORDED, precision=precision, per_channel=_allows_per_channel(layer, network, target))
+        settings = replace(_AS_RECORDED, precision=precision, per_channel=allows_per_channel(layer, network, target))
         constants, _ = integer_constants(layer, settings, inputs, network, target, Memo())
         placed.constants |= {
             name: tensor for name, tensor in constants.items() if name != layer.bias and name not in placed.constants
         }
         filled += [layer] * bool(layer.weight)
     return filled
-
-
-def _allows_per_channel(layer: Layer, network: Network, target: Target) -> bool:
-    if target.weights.per_channel != "depthwise":
-        return bool(target.weights.per_channel)
-    is_grouped = layer.op == "Conv" and layer.nodes[0].attribute("group", 1) > 1
-    return bool(is_grouped and layer.weight and network.shapes[layer.weight][1] == 1)
 
 
 def _biases(placed: Placed, layers: tuple[LayerPlan, ...], network: Network, target: Target) -> dict[str, Tensor]:
@@ -152,75 +138,3 @@ def _biases(placed: Placed, layers: tuple[LayerPlan, ...], network: Network, tar
         else:
             biases[name] = Tensor(values, Encoding.of(values.dtype))
     return biases
-
-
-def _names(names: list[str]) -> str:
-    return listing([repr(name) for name in names])
-
-
-def _notes(
-    placed: Placed, path: Path, filled: list[Layer], layers: tuple[LayerPlan, ...], network: Network, target: Target
-) -> list[str]:
-    # Reshaping before rounding, as converters do with an input, loses nothing.
-    computed_with = {
-        name
-        for planned in layers
-        for name in planned.inputs
-        if planned.layer.op not in operators.MOVES_DATA or planned.outputs[planned.layer.tensor] == FP32
-    }
-    in_float = [
-        planned.layer
-        for planned in layers
-        if planned.outputs[planned.layer.tensor] == FP32
-        and (planned.layer.nodes or planned.layer.tensor in computed_with)
-    ]
-    macs = sum(map(network.macs, in_float)) / (sum(map(network.macs, network.layers)) or 1)
-    float_weights = [
-        planned.layer.name
-        for planned in layers
-        if planned.layer.weight and planned.precision.weights == "fp32" and planned.layer not in in_float
-    ]
-    per_channel = [
-        planned.layer.name
-        for planned in layers
-        if planned.weight and planned.weight.encoding and planned.weight.encoding.axis is not None
-        if not _allows_per_channel(planned.layer, network, target)
-    ]
-    granularity = {True: "per channel", False: "per tensor", "depthwise": "per channel if depthwise, else per tensor"}
-    statements = [
-        (placed.unmatched, "tensor(s) of the file match nothing in the model", ""),
-        (
-            [layer.name for layer in in_float],
-            f"layer(s), with {macs:.0%} of the MACs, have no encoding, so their output stays in float",
-            "",
-        ),
-        (float_weights, "layer(s) keep their weights in float", ""),
-        (
-            [layer.name for layer in filled],
-            "layer(s) have no encoding for their weights",
-            f" They were quantized by min-max, symmetric and {granularity[target.weights.per_channel]}; "
-            "the vendor's tool may choose otherwise.",
-        ),
-        (
-            placed.inner,
-            f"tensor(s) of the file lie inside layers that target {target.name} computes in one step",
-            f" They are not rounded here; a runtime that rounds them has more error. {_remedy(placed)}",
-        ),
-        (
-            placed.unfolded,
-            "layer(s) have weight encodings from before BatchNorm folding",
-            " Its gain went into their scales.",
-        ),
-        (
-            placed.misfits,
-            "layer(s) have weight encodings that do not fit the model's weights",
-            " They were used as given.",
-        ),
-        (
-            per_channel,
-            f"layer(s) have per-channel weight scales, which target {target.name} lacks there",
-            " They were used as given.",
-        ),
-    ]
-    notes = [f"The encodings are from the {placed.title} {path.name}."]
-    return notes + [f"{len(names)} {what}: {_names(names)}.{sequel}" for names, what, sequel in statements if names]

@@ -1,12 +1,13 @@
 """Places the encodings of a QDQ model. Quantizers rename tensors, so layers pair up by what they read."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from quantscope.core.encoding import Encoding
 from quantscope.core.errors import EngineError, InputError
 from quantscope.core.target import Target
 from quantscope.core.trace import Tensor
@@ -19,10 +20,10 @@ from quantscope.quant.imported.by_name import before_activation
 from quantscope.quant.imported.placed import Placed
 from quantscope.quant.imported.weights import SAME_WEIGHTS_DB, Originals, sqnr_db, stands_for, with_folded_gain
 
-_REARRANGES = operators.RESHAPES | {"Transpose", "Identity"}
 # Layers that one of the two graphs may have without the other.
-_OPTIONAL = _REARRANGES | {"Relu", "Clip"}
+_OPTIONAL = operators.REARRANGES | {"Relu", "Clip"}
 _AFFINE = ("Add", "Mul", "BatchNormalization")
+_ACTIVATIONS = (operators.ELEMENTWISE - operators.ARITHMETIC) | {"Clip"}
 
 
 def place_by_structure(path: Path, model: Model, network: Network, target: Target) -> Placed:
@@ -42,7 +43,15 @@ def place_by_structure(path: Path, model: Model, network: Network, target: Targe
     pairing = _Pairing(theirs, quantized.recorded, network, Originals(model), inputs)
     for layer in theirs.layers:
         pairing.add(layer)
+    pairing.placed.obstacles += [
+        f"has more {op} nodes than {model.path.name}" for op in _activations(theirs) - _activations(network)
+    ]
     return pairing.placed
+
+
+def _activations(network: Network) -> Counter[str]:
+    """A quantizer may drop one that a range implies. One that it adds or swaps in changes the function."""
+    return Counter(op for layer in network.layers for op in layer.node_ops if op in _ACTIVATIONS)
 
 
 def _kind(op: str) -> str:
@@ -52,6 +61,12 @@ def _kind(op: str) -> str:
 def _ops(layer: Layer) -> list[str]:
     """The user's operators, and those that a rewrite added, such as the Reshape after an old opset's Softmax."""
     return [*layer.node_ops, *(node.op for node in layer.nodes if not node.sources)]
+
+
+def _covers(finer: Encoding, coarser: Encoding) -> bool:
+    """Whether rounding to `coarser` alone loses all that rounding to both does, as with 16 bits and then 8."""
+    (low, high), (least, most) = finer.real_range, coarser.real_range
+    return bool(low <= least + coarser.scale and high >= most - coarser.scale)
 
 
 class _Pairing:
@@ -68,6 +83,8 @@ class _Pairing:
         for layer in ours.layers:
             self.readers[frozenset(map(self._root, layer.inputs))].append(layer)
         self.taken: set[Layer] = set()
+        # The model's layers whose bias is more than the constant of a later Add.
+        self.biased: set[Layer] = set()
 
     def _root(self, tensor: str) -> str:
         layer = self.ours.layer_of.get(tensor)
@@ -88,12 +105,18 @@ class _Pairing:
             self._place_constants(layer, twin)
         elif layer.op in _OPTIONAL | {QUANTIZE} and len(layer.inputs) == 1 and layer.inputs[0] in self.twins:
             self.twins[layer.tensor] = self.twins[layer.inputs[0]]
+            if only_quantizes and self._has_other_readers(layer):
+                self.placed.copied += {self._name(layer.inputs[0])} - {*self.placed.copied}
         elif layer.weight in self.recorded.constants:
             self.placed.listed += 1
             self.placed.unmatched.append(str(layer.weight))
         for tensor in layer.outputs:
             if tensor in self.recorded.activations:
-                self._place_activation(tensor)
+                self._place_activation(tensor, is_own=twin is not None)
+
+    def _has_other_readers(self, layer: Layer) -> bool:
+        readers = self.theirs.graph.consumers(layer.inputs[0])
+        return any(node not in layer.nodes and node.kind not in operators.READS_SHAPE_ONLY for node in readers)
 
     def _pair(self, layer: Layer) -> Layer | None:
         sources = [self.twins.get(name) for name in layer.inputs]
@@ -134,7 +157,8 @@ class _Pairing:
         other = self.owners.get(sources[0] or "") if len(sources) == 1 else None
         return other if other and layer.op in _ops(other)[1:] and self._same_sizes(layer, other) else None
 
-    def _place_activation(self, tensor: str) -> None:
+    def _place_activation(self, tensor: str, is_own: bool) -> None:
+        """Unless `is_own`, no layer of the model stands for the one that made it, and its twin may have a grid."""
         placed, encoding, twin = self.placed, self.recorded.activations[tensor], self.twins.get(tensor)
         placed.listed += 1
         owner = self.owners.get(twin or "")
@@ -142,8 +166,13 @@ class _Pairing:
             placed.unmatched.append(self._name(tensor))
         elif twin in owner.outputs or twin in before_activation(owner):
             output = twin if twin in owner.outputs else owner.tensor
-            if placed.activations.get(output, encoding) != encoding:
+            earlier = placed.activations.get(output, encoding)
+            if earlier != encoding and is_own:
                 self._drop(self._name(tensor), owner)
+            elif earlier != encoding:
+                finer, encoding = sorted((earlier, encoding), key=lambda one: float(one.scale))
+                if not _covers(finer, encoding):
+                    placed.obstacles.append(f"rounds {twin!r} with two scales, where a tensor has one here")
             placed.activations[output] = encoding
         else:
             self._drop(twin, owner)
@@ -179,7 +208,11 @@ class _Pairing:
             # The file's bias lacks what the model has folded into its own.
             self.placed.biases.pop(other.bias or "", None)
         values = self.ours.graph.constants
-        ours = [name for node in other.nodes for name in node.inputs if name in values and name != other.weight]
+        is_bias = layer.op == "Add" and other not in self.biased
+        if layer.bias or layer.op in ("Add", "BatchNormalization"):
+            self.biased.add(other)
+        reserved = (other.weight, None if is_bias else other.bias)
+        ours = [name for node in other.nodes for name in node.inputs if name in values and name not in reserved]
         for name in (name for node in layer.nodes for name in node.inputs if name not in (layer.weight, layer.bias)):
             if tensor := self.recorded.constants.get(name):
                 alike = [
@@ -192,7 +225,7 @@ class _Pairing:
                 elif best == other.bias:
                     self.placed.biases[best] = tensor.as_operand()
                 else:
-                    self.placed.constants[best] = tensor
+                    self._hold(best, tensor)
 
     def _place_weight(self, layer: Layer, other: Layer) -> None:
         assert other.weight
@@ -214,4 +247,10 @@ class _Pairing:
         if not stands_for(tensor, folded):
             placed.misfits.append(other.name)
         if layer.weight in self.recorded.constants or not np.array_equal(tensor.codes, folded):
-            placed.constants[other.weight] = tensor
+            self._hold(other.weight, tensor)
+
+    def _hold(self, constant: str, tensor: Tensor) -> None:
+        earlier = self.placed.constants.get(constant)
+        if earlier and not np.allclose(earlier.as_operand(), tensor.as_operand(), rtol=1e-3, atol=0):
+            self.placed.obstacles.append(f"rounds the shared constant {constant!r} in two ways, where it has one here")
+        self.placed.constants[constant] = tensor

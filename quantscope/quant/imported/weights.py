@@ -1,6 +1,5 @@
 """Applies a file's encoding to a constant, which may have had a BatchNorm folded into it since."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,6 +9,7 @@ import numpy as np
 from quantscope.core.arrays import Array
 from quantscope.core.encoding import Encoding
 from quantscope.core.errors import InputError
+from quantscope.core.statistics import Powers
 from quantscope.core.trace import Tensor
 from quantscope.formats.quantizers import Quantizer, code_range
 from quantscope.model.layers import Layer
@@ -18,6 +18,7 @@ from quantscope.model.passes.constants import fold_constants
 from quantscope.model.passes.float32 import to_float32
 from quantscope.model.passes.opset import fit_opset_to_runtime, upgrade_opset
 from quantscope.model.read import read_graph
+from quantscope.quant.repairs.verify import agreement_db
 
 # Even 4-bit weights stay above this, and another model's are near 0 dB.
 SAME_WEIGHTS_DB = 10
@@ -47,8 +48,9 @@ class Originals:
 
 
 def sqnr_db(reference: Array, values: Array) -> float:
-    signal, noise = np.square(reference, dtype=np.float64).sum(), np.square(reference - values, dtype=np.float64).sum()
-    return 10 * (math.log10(signal + 1e-300) - math.log10(noise + 1e-300)) if noise else math.inf
+    powers = Powers()
+    powers.update(reference, values)
+    return agreement_db(powers)
 
 
 def stands_for(tensor: Tensor, values: Array) -> bool:

@@ -53,7 +53,7 @@ def least_agreement(
                 # The application takes the softmax, and masked values must lose there as they did.
                 weights[name].update(_softmax_terms(expected[name]), _softmax_terms(values))
     measured = (*powers.items(), *weights.items())
-    return min(((_agreement(sums), name) for name, sums in measured), default=(EXACT_DB, ""))
+    return min(((agreement_db(sums), name) for name, sums in measured), default=(EXACT_DB, ""))
 
 
 def along(by_channel: Array, axis: int, rank: int) -> Array:
@@ -70,7 +70,8 @@ def _leaves_the_layers(tensor: str, network: Network) -> bool:
     return any(node.kind in ("ArgMax", "ArgMin", "Greater", "Less") for node in readers)
 
 
-def _agreement(powers: Powers) -> float:
+def agreement_db(powers: Powers) -> float:
+    """An SQNR that can always be ranked: the worst where it is undefined, unless nothing differs."""
     if powers.sqnr_db is not None:
         return powers.sqnr_db
     return EXACT_DB if powers.noise == 0 else -np.inf
