@@ -228,3 +228,17 @@ def test_transcendental_functions_to_four_units_in_the_last_place(op, function, 
     with np.errstate(all="ignore"):
         expected = function(x.astype(np.float64)).astype(np.float32)
     np.testing.assert_allclose(actual, expected, rtol=4 * 2.0**-23)
+
+
+@pytest.mark.parametrize(
+    ("node", "groups"),
+    [("GroupNormalization<num_groups = 2>(x, gain, offset)", 2), ("MeanVarianceNormalization(x)", 4)],
+)
+def test_a_norm_keeps_its_digits_where_the_mean_is_large(node, groups):
+    gain, offset = (normal(4, seed=1), normal(4, seed=2)) if groups == 2 else (np.ones(4, "f4"), np.zeros(4, "f4"))
+    model = parse(f"(float[1, 4, 8, 8] x) => (float[1, 4, 8, 8] y) {{ y = {node} }}", gain=gain, offset=offset)
+    feed = {"x": 1e4 + 30 * normal(1, 4, 8, 8)}
+    rows = feed["x"].astype(np.float64).reshape(groups, -1)
+    normed = ((rows - rows.mean(axis=1, keepdims=True)) / rows.std(axis=1, keepdims=True)).reshape(1, 4, 8, 8)
+    actual = run(calibrated(model, feed, precision="fp32"), feed).tensors["y"].codes
+    assert np.abs(actual - (normed * gain[:, None, None] + offset[:, None, None])).max() < 1e-3

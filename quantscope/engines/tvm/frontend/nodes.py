@@ -1,4 +1,4 @@
-"""One ONNX node in Relax: by TVM's importer, but for the operators whose geometry or types we must control."""
+"""One ONNX node in Relax: by TVM's importer, but for the operators whose geometry, types or sums we must control."""
 
 import contextlib
 import io
@@ -231,6 +231,27 @@ def _reshape(site: Site) -> Expr:
     return op.reshape(site.tensor(0), [math.prod(shape) // rest if size == -1 else size for size in sizes])
 
 
+def _centred(site: Site, value: Expr, axes: list[int]) -> tuple[Expr, Expr]:
+    """`value` less its mean, and its variance. TVM's own E[x^2] - E[x]^2 cancels where the mean is large."""
+    centred = site.builder.emit(op.subtract(value, op.mean(value, axes, keepdims=True)))
+    return centred, op.mean(op.multiply(centred, centred), axes, keepdims=True)
+
+
+def _group_norm(site: Site) -> Expr:
+    shape = site.shape(0)
+    grouped = site.builder.emit(op.reshape(site.tensor(0), [shape[0], site.node.attribute("num_groups"), -1]))
+    centred, variance = _centred(site, grouped, [2])
+    epsilon = constant(site.node.attribute("epsilon", 1e-5), site.dtype(0))
+    normal = op.reshape(op.divide(centred, op.sqrt(op.add(variance, epsilon))), shape)
+    gain, offset = (op.reshape(site.tensor(position), [-1, *[1] * (len(shape) - 2)]) for position in (1, 2))
+    return op.add(op.multiply(normal, gain), offset)
+
+
+def _mean_variance_norm(site: Site) -> Expr:
+    centred, variance = _centred(site, site.tensor(0), site.node.attribute("axes", [0, 2, 3]))
+    return op.divide(centred, op.add(op.sqrt(variance), constant(1e-9, site.dtype(0))))  # as ONNX defines it
+
+
 _OWN: dict[str, Callable[[Site], Expr]] = {
     "Conv": _convolution,
     "ConvTranspose": _convolution,
@@ -241,5 +262,7 @@ _OWN: dict[str, Callable[[Site], Expr]] = {
     "Gather": _gather,
     "Clip": _clip,
     "Pow": _power,
+    "GroupNormalization": _group_norm,
+    "MeanVarianceNormalization": _mean_variance_norm,
     "Reshape": _reshape,
 }
