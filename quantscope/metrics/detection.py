@@ -51,12 +51,9 @@ class MeanAveragePrecision(Metric):
         return _match(objects, detections, image_id if isinstance(image_id, int) else sample.index)
 
     def statistic(self, table: Table) -> Statistic:
-        rows = table.rows
-        categories, curves = rows[:, CATEGORY].astype(np.int64), []
-        for category in np.unique(categories[rows[:, OBJECTS] > 0]):
-            group = np.flatnonzero(categories == category)
-            group = group[np.lexsort((rows[group, IMAGE], -rows[group, SCORE]))]
-            curves.append(_Category(rows[group], table.owners[group], table.samples, self._bits))
+        categories = table.rows[:, CATEGORY].copy()  # contiguous, since it is searched once for each
+        labelled = np.unique(categories[table.rows[:, OBJECTS] > 0])
+        curves = [_Category(table, np.flatnonzero(categories == category), self._bits) for category in labelled]
 
         def figure(weights: Array) -> Array:
             by_sample = np.ascontiguousarray(weights.T, np.float32)  # small whole numbers, so still exact
@@ -86,22 +83,26 @@ def require_pycocotools() -> None:
 
 
 class _Category:
-    """One category's precision-recall curves, from its rows by falling score.
+    """One category's precision-recall curves, from the positions of its `own` rows in the table.
 
     A curve peaks only at true positives. So the detections between two that match anything are summed in one
     sparse product, and the work for each IoU threshold is in proportion to its matches, not to all detections.
     """
 
-    def __init__(self, rows: Array, owners: Array, samples: int, bits: Sequence[int]) -> None:
+    def __init__(self, table: Table, own: Array, bits: Sequence[int]) -> None:
         from scipy.sparse import csr_array
 
-        counts = rows[:, OBJECTS] > 0
-        self._object_owners, self._object_counts = owners[counts], rows[counts, OBJECTS]
-        matched, ignored = rows[~counts][:, [MATCHED, IGNORED]].astype(np.int16).T
-        owners = owners[~counts]
-        events = np.flatnonzero(matched | ignored)
-        ends = np.concatenate([[0], events + 1])
-        self._runs = csr_array((np.ones(ends[-1], np.float32), owners[: ends[-1]], ends), shape=(len(events), samples))
+        # One column at a time, since a category may have millions of rows.
+        rows = table.rows
+        is_count = rows[own, OBJECTS] > 0
+        self._object_owners, self._object_counts = table.owners[own[is_count]], rows[own[is_count], OBJECTS]
+        own = own[~is_count]
+        own = own[np.lexsort((rows[own, IMAGE], -rows[own, SCORE]))]
+        matched, ignored = (rows[own, column].astype(np.int16) for column in (MATCHED, IGNORED))
+        owners, events = table.owners[own], np.flatnonzero(matched | ignored)
+        ends = np.concatenate([[0], events + 1]).astype(owners.dtype)
+        ones = np.ones(ends[-1], np.float32)
+        self._runs = csr_array((ones, owners[: ends[-1]], ends), shape=(len(events), table.samples))
         self._event_owners = owners[events]
         self._thresholds = [
             (np.flatnonzero(matched[events] & ~ignored[events] & bit), np.flatnonzero(ignored[events] & bit))

@@ -3,7 +3,6 @@
 import hashlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -37,9 +36,9 @@ class Table:
     samples: int
 
     @classmethod
-    def of(cls, records: Sequence[Record]) -> Self:
-        owners = np.repeat(np.arange(len(records)), [len(record) for record in records])
-        return cls(np.concatenate(records), owners, len(records))
+    def of(cls, rows: Array, counts: Array) -> Self:
+        """`counts` says how many of the rows each sample has."""
+        return cls(rows, np.repeat(np.arange(len(counts), dtype=np.int32), counts), len(counts))
 
     @cached_property
     def digest(self) -> bytes:

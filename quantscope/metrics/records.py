@@ -74,5 +74,4 @@ def rows_and_counts(records: Records, name: str) -> tuple[Array, Array]:
 
 
 def table_of(records: Records, name: str) -> Table:
-    rows, counts = rows_and_counts(records, name)
-    return Table(rows, np.repeat(np.arange(len(counts)), counts), len(counts))
+    return Table.of(*rows_and_counts(records, name))

@@ -1,6 +1,7 @@
 import copy
 import importlib.util
 import re
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +15,9 @@ from quantscope.core.errors import InputError
 from quantscope.core.sample import InputSpec, Sample
 from quantscope.data import open_source
 from quantscope.metrics import Scoreboard, Scorer
-from quantscope.metrics.detection import MeanAveragePrecision
+from quantscope.metrics.detection import MATCHED, OBJECTS, SCORE, MeanAveragePrecision
 from quantscope.metrics.metric import ScoreError, Table
+from quantscope.metrics.records import table_of
 
 BOX = {"bbox": [0, 0, 10, 10], "category_id": 1}
 
@@ -76,7 +78,7 @@ def test_map_equals_pycocotools_in_any_order(count, categories, objects):
 def test_a_weight_counts_like_copies_of_the_image(count, categories, objects):
     images = random_images(count, categories, objects, decimals=15)
     weights = np.random.RandomState(0).randint(3, size=(2, count))
-    table = Table.of([record["map"] for record in records_of(images)])
+    table = table_of(records_of(images), "map")
     copies = [[image for image, weight in zip(images, row, strict=True) for _ in range(weight)] for row in weights]
     expected = [pycocotools_figures(images, categories)[0] for images in copies]
     assert MeanAveragePrecision("map").statistic(table)(weights.astype(float)) == pytest.approx(expected, abs=1e-12)
@@ -145,3 +147,16 @@ def test_fastestdet_through_the_hook_in_the_manual(testdata, tmp_path):
         prediction = scorer.predict({"758": session.run(None, sample.inputs)[0]}, sample)
         records.append(scorer.score(prediction, prediction, sample))
     assert scorer.values(records)["map"] == pytest.approx(0.146, abs=0.005)
+
+
+def test_a_large_category_is_not_copied_whole():
+    rows = np.zeros((200_000, 6))
+    rows[:, SCORE] = np.random.RandomState(0).rand(len(rows))
+    rows[::100, OBJECTS] = rows[1::100, MATCHED] = 1
+    table, metric = Table.of(rows, np.full(2000, 100)), MeanAveragePrecision("map")
+    metric.statistic(table)  # imports scipy
+    tracemalloc.start()
+    metric.statistic(table)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1.2 * rows.nbytes

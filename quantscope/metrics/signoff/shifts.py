@@ -87,4 +87,4 @@ def _by_class(metric: Metric, figure: str, run: Table, baseline: Table, column: 
 
 
 def _only(table: Table, kept: Array) -> Table:
-    return Table(table.rows[kept], table.owners[kept], table.samples)
+    return table if kept.all() else Table(table.rows[kept], table.owners[kept], table.samples)
