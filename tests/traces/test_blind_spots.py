@@ -1,9 +1,10 @@
 """Errors that no layer's figure shows must not get the answer `quantization`."""
 
 import numpy as np
+import onnx
 import pytest
-from boards import IMAGES, blamed, cnn, judge, matches, numbered, run_board, save_dump, save_inputs
-from tiny import normal, save_model
+from boards import IMAGES, blamed, cnn, judge, matches, numbered, run_board, save_dump, save_inputs, weights_of
+from tiny import normal, reference_outputs, save_model, sqnr
 from typer.testing import CliRunner
 
 import quantscope
@@ -102,3 +103,17 @@ def test_nan_that_the_reference_has_too_is_no_agreement(tmp_path):
     report = quantscope.evaluate({"model": str(model), "traces": traces, "signoff": signoff})
     assert (report.verdict, blamed(report.runs["board"])) == ("fail", [("nonfinite", "fc")])
     assert report.runs["board"].outputs[0].nonfinite_values == 4
+
+
+def test_a_gain_in_a_model_output_is_never_divided_out(tmp_path):
+    model, gains = cnn(tmp_path), np.geomspace(0.4, 2.5, 10, dtype=np.float32)
+    proto, old = onnx.load(model), weights_of(model)
+    proto.graph.output.append(onnx.helper.make_tensor_value_info("r1", onnx.TensorProto.FLOAT, ["N", 10, 12, 12]))
+    onnx.save(proto, model)
+    outputs, inputs = gains[:, None, None, None], gains[:, None, None]
+    weights = {"w1": old["w1"] * outputs, "b1": old["b1"] * gains, "w2": old["w2"] / inputs}
+    weights |= {"w3": old["w3"] * outputs, "b3": old["b3"] * gains, "w4": old["w4"] / inputs}
+    run = judge(model, dump := run_board(model, IMAGES, weights=weights))
+    expected = sqnr(reference_outputs(model, {"x": IMAGES})[1], np.multiply(*dump["r1"]))
+    assert run.outputs[1].sqnr_db == pytest.approx(expected, abs=0.01)
+    assert blamed(run)[0] == ("device_fault", "conv1")

@@ -39,7 +39,7 @@ def fit_gains(view: DeviceView) -> None:
             readers[name].append(tensor)
     fitted: dict[str, Residual] = {}
     for tensor in sources:
-        if not readers[tensor] or tensor in view.network.graph.outputs or not _may_have_gains(view, tensor):
+        if not readers[tensor] or not _may_have_gains(view, tensor):
             continue
         probe = _probe(view, tensor)
         if donor := _share_gains(view, probe, readers):
@@ -118,6 +118,8 @@ def _differ_by_one_factor(view: DeviceView, first: str, second: str) -> bool:
 
 
 def _may_have_gains(view: DeviceView, tensor: str) -> bool:
+    if tensor in view.network.graph.outputs:  # the application reads it as it is
+        return False
     axis, encoding = view.network.channel_axes.get(tensor), view.matched.read(tensor, 0).encoding
     if axis is None or (encoding and encoding.axis not in (None, axis)):
         return False
