@@ -66,7 +66,9 @@ def open_dump(path: Path, artifacts: Path | None, runner: str | None = None) -> 
         raise InputError(f"{path} holds no outputs for {name}. Run polygraphy again with --save-outputs.")
     entries = tuple(plain_entry(tensor, [arrays[tensor] for arrays in samples.values()]) for tensor in first)
     warnings = unscaled_warnings(path, first)
-    if len(results.lst) > 1 and runner is None:
+    if runner is None and name.startswith(_REFERENCE_RUNNER):
+        warnings.append(f"{path.name} has only onnxruntime's outputs. For TensorRT's, run polygraphy with --trt.")
+    elif runner is None and len(results.lst) > 1:
         warnings.append(f"{path.name} has {len(results.lst)} runners, and {name} was taken for the device.")
     numbers = tuple(str(number) for number in range(len(samples)))
     return Trace("polygraphy", numbers, entries, tuple(warnings), (path,), is_ordered=False)

@@ -68,9 +68,13 @@ def _open_device(study: Study, source: TraceSource) -> Device:
     dataset = open_arrays(source.inputs, study.subject.model.inputs, source.labels)
     trace = for_samples(open_trace(source.path, source.format, source.artifacts), len(dataset))
     if len(trace.samples) != len(dataset):
+        batches = (
+            " If it ran them in batches, the dump must record each tensor's shape, with the samples on its first axis."
+        )
         raise InputError(
             f"{source.path} has {len(trace.samples)} sample(s), but {source.inputs} has {len(dataset)}. "
             "Give as inputs exactly the samples that the device ran, in the same order."
+            + ("" if len(dataset) % len(trace.samples) else batches)
         )
     matched = MatchedTrace(study.network, trace, study.prepared(dataset), source.map)
     if not matched.cuts and matched.matches.keys().isdisjoint(study.network.graph.outputs):

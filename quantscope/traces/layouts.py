@@ -101,6 +101,9 @@ def layouts_between(stored: Shape, shape: Shape, declared: str | None = None) ->
             options += [Layout("channels_first", multiple)]
         if len(shape) > 3 and shape[1] > multiple and squeezed(shape[2:]):
             options += [Layout("blocked", multiple)]
+    # TVM takes any divisor of the channels as the block, which then shows in the stored shape.
+    if len(stored) == len(shape) + 1 > 4 and 1 < stored[-1] < shape[1]:
+        options.append(Layout("blocked", stored[-1]))
     found: dict[tuple[str, Shape], Layout] = {}
     for layout in options:
         wanted = layout.stored_shape(shape)

@@ -13,10 +13,11 @@ from quantscope.model.network import Network
 
 @dataclass(frozen=True)
 class Claim:
-    """An entry that its name ties to a tensor."""
+    """An entry that its name ties to a tensor. With `is_alias`, only another name for it does."""
 
     entry: TraceEntry
     matched_by: MatchedBy
+    is_alias: bool = False
 
 
 def comparable_tensors(network: Network) -> list[str]:
@@ -62,7 +63,7 @@ def claims_by_name(network: Network, trace: Trace, user_map: Mapping[str, str | 
                 and entry.name not in taken
                 and entry.name not in network.graph.constants
             ):
-                found[tensor].append(Claim(entry, matched_by))
+                found[tensor].append(Claim(entry, matched_by, is_alias=spell(entry.name) not in table))
                 taken.add(entry.name)
         claims |= found
     return claims

@@ -25,6 +25,8 @@ _SURE_DB = 25.0
 _TIE_DB = 0.5
 _CLEAR_DB = 6.0
 _FEW_VALUES = 8
+# Scales that are printed with six decimals differ by less.
+_SAME_VALUES = 1e-4
 _SHORTLIST = 4
 _LONG_SHORTLIST = 32
 _SUCCESSORS = 3
@@ -93,8 +95,7 @@ class Walk:
         if not fits:
             self.matches[tensor] = Match(claims[0].entry, None, matched_by)
             return
-        # Not the best fit: a later copy that is right must not hide a first one that is wrong.
-        fit = next((fit for fit in fits if fit.has_same_shape), fits[0])
+        fit = self._among_copies(tensor, fits, claims)
         if matched_by != "map" and not _is_sure(fit) and self._hand_on(tensor, fit, predicted):
             return
         if fit.score < _LIKELY_DB and tensor in self._network.layer_of:
@@ -102,6 +103,15 @@ class Walk:
         self._record(tensor, fit, matched_by)
         if tensor in self._network.layer_of:
             self._settle(tensor, fit, predicted[tensor])
+
+    def _among_copies(self, tensor: str, fits: list[Fit], claims: list[Claim]) -> Fit:
+        """Never the best fit: a copy that is right must not hide one that is wrong."""
+        own = {claim.entry.name for claim in claims if not claim.is_alias}
+        fits = [fit for fit in fits if fit.entry.name in own] or fits
+        first, last = next((fit for fit in fits if fit.has_same_shape), fits[0]), fits[-1]
+        # The application gets an output's last copy. An earlier one with the same values may show their grid.
+        is_delivered = self._is_ordered and tensor in self._network.graph.outputs
+        return last if is_delivered and not np.allclose(last.values, first.values, _SAME_VALUES, 0) else first
 
     def _layout_of_misfit(self, tensor: str, fit: Fit, predicted: Array) -> Fit:
         """A faulty tensor's values do not show its layout. Its successors do, or else the device's habit."""

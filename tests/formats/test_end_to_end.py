@@ -1,11 +1,22 @@
 """Each vendor's form of one device's tensors, through `compare`."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pytest
 from boards import CNN_TENSORS, IMAGES, blamed, cnn, run_board, save_inputs
-from formats.dumps import npy_bytes, qnn_net, rknn_map, rknn_text, tvm_params, write
+from formats.dumps import (
+    npy_bytes,
+    qnn_net,
+    rknn_map,
+    rknn_text,
+    tidl_artifacts,
+    tidl_layer,
+    tidl_tensor,
+    tvm_params,
+    write,
+)
 from tiny import normal, reference_outputs, sqnr
 
 import quantscope
@@ -43,21 +54,23 @@ def qnn_native(folder, dump):
     return qnn_described(folder, dump)
 
 
-def rknn(folder, dump):
+def rknn(folder, dump, suffix="_int8"):
     for sample, tensors in samples_of(dump):
-        write(folder / f"{sample}/map_name_to_file.txt", rknn_map({f"{name}_int8": f"{name}_int8" for name in dump}))
+        write(folder / f"{sample}/map_name_to_file.txt", rknn_map({name + suffix: name + suffix for name in dump}))
         for name, values in tensors.items():
-            write(folder / f"{sample}/runtime/{name}_int8.txt", rknn_text(values))
+            write(folder / f"{sample}/runtime/{name}{suffix}.txt", rknn_text(values))
     return folder
 
 
-def tvm(folder, dump):
+def tvm(folder, dump, block=8):
     """With the input, a weight, and a layout_transform before each Conv's output goes on in blocks of channels."""
     for sample, tensors in samples_of(dump):
         arrays = {"x": IMAGES[sample : sample + 1], "p0": normal(10, 3, 3, 3)}
         for number, values in enumerate(tensors.values()):
             if values.ndim == 4:
-                blocks = np.pad(values, [(0, 0), (0, 6), (0, 0), (0, 0)]).reshape(1, 2, 8, *values.shape[2:])
+                blocks = np.pad(values, [(0, 0), (0, -10 % block), (0, 0), (0, 0)]).reshape(
+                    1, 2, block, *values.shape[2:]
+                )
                 arrays[f"tvmgen_default_fused_{number}"] = np.moveaxis(blocks, 2, -1)
             if values.ndim < 4 or values.shape[-1] == 3:
                 arrays[f"tvmgen_default_fused_layout_transform_{number}"] = values
@@ -89,6 +102,7 @@ FORMS = [
     (qnn_native, "qnn"),
     (rknn, "rknn"),
     (tvm, "tvm"),
+    (partial(tvm, block=5), "tvm"),
     (npy_folders, "npy"),
     (npz_nameless, "npy"),
 ]
@@ -112,3 +126,32 @@ def test_a_healthy_dump_gets_its_figures_and_no_finding(tmp_path, save, name):
 def test_a_fault_is_located(tmp_path, save):
     run = compared(model := cnn(tmp_path), save, run_board(model, IMAGES, pads={"conv3": [0, 0, 2, 2]}))
     assert blamed(run) == [("device_fault", "conv3")]
+
+
+def output_sqnr(model, values):
+    return pytest.approx(sqnr(reference_outputs(model, {"x": IMAGES})[0], values), abs=0.01)
+
+
+@pytest.mark.parametrize(("early", "final"), [(1, 2), (2, 1)])
+def test_an_rknn_tensor_s_own_name_outranks_one_with_a_suffix(tmp_path, early, final):
+    dump = run_board(model := cnn(tmp_path), IMAGES)
+    codes, scale = dump.pop("y")
+    dump |= {"y_mm": (codes, early * scale), "y": (codes, final * scale)}
+    run = compared(model, partial(rknn, suffix=""), dump)
+    assert run.outputs[0].sqnr_db == output_sqnr(model, codes * scale * final)
+    assert blamed(run) == [("device_fault", "fc")] * (final != 1)
+
+
+@pytest.mark.parametrize(("factor", "precision"), [(1, "int8"), (2, "fp32")])
+def test_an_output_is_what_tidl_s_last_conversion_gives(tmp_path, factor, precision):
+    dump = run_board(model := cnn(tmp_path), IMAGES)
+    dump["y_netFormat"] = dump.pop("y")
+    final = np.multiply(*dump["y_netFormat"]) * factor
+    layers = [tidl_layer(name, codes[:1].shape, "int8", float(1 / scale)) for name, (codes, scale) in dump.items()]
+    tidl_artifacts(tmp_path / "dump", [*layers, tidl_layer("y", (1, 10), "float32", 1.0)])
+    for sample in range(len(IMAGES)):
+        for data_id, values in enumerate([*(codes for codes, _ in dump.values()), final], 1):
+            tidl_tensor(tmp_path / f"dump/{sample}", data_id, values[sample : sample + 1])
+    run = compared(model, lambda folder, _: folder, dump)
+    assert (run.outputs[0].sqnr_db, run.outputs[0].precision) == (output_sqnr(model, final), precision)
+    assert blamed(run) == [("device_fault", "fc")] * (factor != 1)

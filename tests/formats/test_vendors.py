@@ -67,6 +67,10 @@ class TestPolygraphy:
         assert np.array_equal(trace.entries[0].read(0).codes, -A) and "trt-N0" in trace.warnings[0]
         assert np.array_equal(open_trace(path, "polygraphy:onnxrt").entries[0].read(0).codes, A)
 
+    def test_the_reference_runner_is_not_passed_off_as_the_device(self, tmp_path):
+        path = write(tmp_path / "out.json", polygraphy_json({"onnxrt-N0": [{"a": A}]}))
+        assert "only onnxruntime" in open_trace(path).warnings[0]
+
     @pytest.mark.parametrize(
         ("text", "message"),
         [
