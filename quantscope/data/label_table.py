@@ -61,7 +61,9 @@ def read_file_table(path: Path, files: FileIndex, classes: Classes | None, with_
     header, body = _split_header(rows, is_data)
     if not body:
         raise InputError(f"{path} lists no file of {files.folder}. Write one row a file, as in: {files.names[0]},3")
-    file_column = _file_column(header, body, files)
+    file_column = _file_column(path, header, body, files)
+    if nameless := next((row for row in body if not row.cell(file_column)), None):
+        raise InputError(f"{path}, line {nameless.line}: the file's name is missing. Add it, or remove this row.")
     names = [files.require(row.cell(file_column), f"{path}, line {row.line}") for row in body]
     columns = _label_columns(path, header, body, file_column) if with_labels else []
     labels = _labels(path, body, columns, classes, files.folder) if columns else None
@@ -144,7 +146,7 @@ def _split_header(rows: list[_Row], is_data: Callable[[_Row], bool]) -> tuple[_R
     return None, rows[start:]
 
 
-def _file_column(header: _Row | None, body: list[_Row], files: FileIndex) -> int:
+def _file_column(path: Path, header: _Row | None, body: list[_Row], files: FileIndex) -> int:
     if header and (named := header.column_named(_FILE_HEADINGS)) is not None:
         return named
 
@@ -154,6 +156,8 @@ def _file_column(header: _Row | None, body: list[_Row], files: FileIndex) -> int
         return sum(cell.lower().endswith(_DATA_SUFFIXES) for cell in found), len(found)
 
     label_column = header.column_named(_LABEL_HEADINGS) if header else None
+    if header and label_column is not None and len(header.cells) == 1:
+        raise InputError(f"{path} has no column of file names. Write one row a file, as in: {files.names[0]},3")
     return max((column for column in range(len(body[0].cells)) if column != label_column), key=merit, default=0)
 
 

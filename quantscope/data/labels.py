@@ -125,6 +125,6 @@ def _alphabetical(names: list[str], distinct_labels: int, place: Callable[[str],
         raise InputError(f"{place(names[0])}: the label {names[0]!r} is a name, but others are numbers. {fix}")
     spellings: dict[str, str] = {}
     for name in names:
-        if (other := spellings.setdefault(fold_name(name), name)) != name:
+        if (other := spellings.setdefault(fold_name(name).rstrip(".,;") or name, name)) != name:
             raise InputError(f"{place(name)}: the label {name!r} is also written {other!r}. {fix}")
     return Classes(tuple(sorted(names)))

@@ -65,7 +65,8 @@ def _open_images(
     files, warnings = find_images(folder)
     table = _listed_files(files, source.labels, classes, with_labels)
     reader = ImageReader(folder, table.names, source.preprocess, inputs)
-    reader.labels, reader.warnings = table.labels, table.warnings if source.labels else warnings
+    # A table chooses the files, so those that cannot be read are not missed.
+    reader.labels, reader.warnings = table.labels, table.warnings if _is_table(source.labels) else warnings
     if source.labels is None and with_labels:
         try:
             reader.labels = labels_from_subfolders(files, classes)
@@ -76,8 +77,12 @@ def _open_images(
     return reader
 
 
+def _is_table(labels: Path | None) -> bool:
+    return labels is not None and not labels.is_dir() and labels.suffix.lower() not in SUFFIXES
+
+
 def _listed_files(files: FileIndex, labels: Path | None, classes: Classes | None, with_labels: bool) -> LabelTable:
-    if labels and not labels.is_dir() and labels.suffix.lower() not in SUFFIXES:
+    if labels and _is_table(labels):
         return read_file_table(labels, files, classes, with_labels)
     if labels is None or not with_labels:
         return LabelTable(files.names, None, ())

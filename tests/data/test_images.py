@@ -180,6 +180,13 @@ def test_label_images_keep_their_stored_values(spec, load, save_image, stored, e
     assert dataset.files() == files
 
 
+def test_unreadable_images_get_their_warning_beside_a_folder_of_labels(tmp_path, spec, load, save_image):
+    for name in ("images/a.png", "masks/a.png", "masks/b.png"):
+        save_image(name)
+    (tmp_path / "images/b.heic").touch()
+    assert "b.heic" in load(spec(1, 3, 4, 4), images="images", labels="masks").warnings[0]
+
+
 def test_a_missing_label_image(spec, load, save_image):
     for name in ("images/a.png", "images/b.png", "masks/a.png"):
         save_image(name)
