@@ -14,12 +14,14 @@ _LONGEST_FIX = 600
 def summary_markdown(report: Report) -> str:
     title = f"## quantscope: {report.verdict or 'no verdict'} for {markdown_text(wording.model_name(report))}"
     answers = [f"{name}: {answer}" for name, answer in wording.device_answers(report)]
+    # These may say that the trace is a simulator's, or has stale files.
+    notes = [f"{name}: {note}" for name, run in report.runs.items() if run.trace for note in run.notes]
     objections = [f"{name}: {one.message}" for name, run in report.runs.items() for one in run.objections]
     warnings = [f"Warning: {warning}" for warning in report.warnings]
     parts = [
         title,
         f"**{markdown_text(wording.headline(report))}**",
-        _bullets([*answers, *wording.partial_passes(report), *objections, *warnings]),
+        _bullets([*answers, *notes, *wording.partial_passes(report), *objections, *warnings]),
         _rules(report),
         _figures(report),
         *_findings(report),

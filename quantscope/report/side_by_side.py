@@ -35,6 +35,7 @@ def side_by_side(report: Report) -> list[Line]:
     lines = [
         *(line(name, partial(_metric, name=name), _baseline(report, name)) for name in metrics),
         line(output, _output_sqnr),
+        line("integer outputs", _hidden_integers),
         line("worst channel", _worst_channel),
         line("in tolerance", _within_tolerance),
         line("cost", lambda run: Cell(number(run.cost, ".2f"))),
@@ -52,6 +53,11 @@ def decibels(row: Row, unit: str = "") -> str:
     if row.status == "exact" or (row.sqnr_db is None and row.status != "ok"):
         return row.status
     return number(row.sqnr_db, ".1f") + unit + ("" if row.status == "ok" else f" {row.status}")
+
+
+def _percent(share: float) -> str:
+    """A share is never rounded to none or to all unless it is."""
+    return "<0.1%" if 0 < share < 0.1 else ">99.9%" if 99.9 < share < 100 else f"{share:.1f}%"
 
 
 def _baseline(report: Report, name: str) -> str:
@@ -79,15 +85,28 @@ def _worst(rows: list[Row], figure: Callable[[Row], float | None]) -> Row | None
     return min(rows, key=lambda row: (row.status not in BROKEN, figure(row) is None, figure(row) or 0), default=None)
 
 
+def _worst_output(run: Run) -> Row | None:
+    """By SQNR, and of those that have none, by the share of equal integers."""
+    by_equality = sorted(run.outputs, key=lambda row: (row.equal_pct is None, row.equal_pct))
+    return _worst(by_equality, lambda row: row.sqnr_db)
+
+
+def _hidden_integers(run: Run) -> Cell:
+    """The worst output of integers, where the line of the worst output shows one of real values."""
+    shares = [row.equal_pct for row in run.outputs if row.equal_pct is not None]
+    shown = _worst_output(run)
+    return Cell(f"{_percent(min(shares))} equal") if shares and shown and shown.equal_pct is None else Cell()
+
+
 def _output_sqnr(run: Run) -> Cell:
-    row = _worst(run.outputs, lambda row: row.sqnr_db)
+    row = _worst_output(run)
     if row is None:
         return Cell("not in the trace")
     note = f"against {run.trace.reference}" if run.trace and run.trace.reference else ""
     if run.trace and run.trace.missing_outputs:
         note += f" {len(run.trace.missing_outputs)} not in the trace"
     is_broken = row.status in BROKEN
-    value = decibels(row, " dB") if row.equal_pct is None or is_broken else f"{row.equal_pct:.1f}% equal"
+    value = decibels(row, " dB") if row.equal_pct is None or is_broken else f"{_percent(row.equal_pct)} equal"
     return Cell(value, note=note.strip(), is_broken=is_broken)
 
 
@@ -102,8 +121,9 @@ def _within_tolerance(run: Run) -> Cell:
     row = _worst(run.outputs, lambda row: row.within_tolerance_pct)
     if row is None or row.within_tolerance_pct is None:
         return Cell()
-    ceiling = number(row.within_tolerance_ceiling_pct, ".1f").replace("100.0", "100")
-    return Cell(f"{row.within_tolerance_pct:.1f}%", f"(best {ceiling}%)")
+    ceiling = row.within_tolerance_ceiling_pct
+    best = "-" if ceiling is None else _percent(ceiling).replace("100.0", "100")
+    return Cell(_percent(row.within_tolerance_pct), f"(best {best})")
 
 
 def _size(count: int | None) -> str:

@@ -21,6 +21,7 @@ from quantscope.report.markdown import summary_markdown
 from quantscope.report.plain_text import markdown_table
 from quantscope.report.result import read_report
 from quantscope.report.save import spreadsheet_cell
+from quantscope.report.side_by_side import side_by_side
 from quantscope.report.terminal import print_summary
 
 ROOT = Path(__file__).parents[2]
@@ -185,3 +186,24 @@ def test_a_report_meets_its_schema(passing):
     validator.validate(contents)
     jsonschema.validate(contents["config"], schema("config"))
     assert not validator.is_valid(contents | {"verdict": "maybe"})
+
+
+def figures_of(*outputs):
+    return {line.label: line.cells[0].value for line in side_by_side(report({"int8": run(outputs=list(outputs))}))}
+
+
+def test_no_output_hides_a_worse_one_of_integers():
+    right, wrong = row("a", None, status="exact", equal_pct=100), row("b", None, equal_pct=10)
+    assert figures_of(right, wrong) == {"worst output": "10.0% equal"}
+    assert figures_of(row("c", 45), right, wrong) == {"worst output": "45.0 dB", "integer outputs": "10.0% equal"}
+
+
+@pytest.mark.parametrize(("share", "text"), [(99.97, ">99.9%"), (100, "100.0%"), (99.9, "99.9%"), (0.01, "<0.1%")])
+def test_a_share_is_not_rounded_to_all_or_none(share, text):
+    assert figures_of(row("a", within_tolerance_pct=share))["in tolerance"] == text
+    assert figures_of(row("a", None, equal_pct=share))["output SQNR"] == f"{text} equal"
+
+
+def test_the_summary_has_a_trace_s_notes():
+    text = summary_markdown(report({"board": device(row("a"), notes=["This is the simulator."])}))
+    assert "board: This is the simulator." in text
