@@ -5,6 +5,7 @@ from typing import Literal, Protocol, TypeAlias
 from quantscope.core.arrays import Feed
 from quantscope.core.results import Arithmetic
 from quantscope.core.trace import Frame
+from quantscope.quant.plan import LayerPlan
 
 EngineKind: TypeAlias = Literal["onnxruntime", "tvm"]
 
@@ -26,3 +27,8 @@ class Engine(Protocol):
     def close(self) -> None:
         """Free its memory and processes."""
         ...
+
+
+def float_arithmetic(planned: LayerPlan) -> Arithmetic:
+    """What to call a layer that is not computed on integers."""
+    return "simulated" if planned.precision.is_integer and not planned.layer.is_opaque else "float"

@@ -2,11 +2,10 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from typing import Literal
 
 from quantscope.core.arrays import Shape
 from quantscope.core.errors import InputError
-from quantscope.engines.base import Engine
+from quantscope.engines.base import Engine, EngineKind
 from quantscope.engines.onnxruntime import OnnxRuntimeEngine
 from quantscope.engines.tvm.engine import TvmEngine, find_obstacle
 from quantscope.model.network import Network
@@ -16,7 +15,7 @@ MOST_SHAPES = 8
 _NO_PROCESS = None if os.name == "posix" else "The tvm engine needs Linux or macOS"
 
 
-def choose_engine(network: Network, shapes: Iterable[Mapping[str, Shape]]) -> tuple[Literal["onnxruntime", "tvm"], str]:
+def choose_engine(network: Network, shapes: Iterable[Mapping[str, Shape]]) -> tuple[EngineKind, str]:
     """What `engine: auto` means for this model and these input shapes, and why.
 
     `shapes` yields each sample's input shapes lazily, so stop reading once the answer is known.
@@ -39,5 +38,5 @@ def require_tvm(network: Network) -> None:
         raise InputError(f"{obstacle}. Use `engine: onnxruntime` or `engine: auto`.")
 
 
-def open_engine(name: Literal["onnxruntime", "tvm"], plan: Plan) -> Engine:
+def open_engine(name: EngineKind, plan: Plan) -> Engine:
     return TvmEngine(plan) if name == "tvm" else OnnxRuntimeEngine(plan)

@@ -2,20 +2,15 @@
 
 from typing import Literal
 
-import numpy as np
-
-from quantscope.core.arrays import Array, Feed
-from quantscope.core.encoding import FP16
+from quantscope.core.arrays import Feed
 from quantscope.core.errors import EngineError
 from quantscope.core.results import Arithmetic
 from quantscope.core.trace import Frame, Tensor
-from quantscope.model import operators
+from quantscope.engines.base import float_arithmetic
+from quantscope.engines.watching import always_watched, count_nonfinite, watched_tensors
 from quantscope.model.runner import SwitchingRunner
-from quantscope.quant.plan import LayerPlan, Plan
+from quantscope.quant.plan import Plan
 from quantscope.quant.qdq import lower_to_qdq
-
-_KEEPS_FINITE = operators.WEIGHTED | operators.MOVES_DATA | operators.POOLS | operators.SOFTMAXES
-_KEEPS_FINITE |= {"Add", "Sub", "Mul", "Concat", "Relu", "Clip", "Sigmoid", "Tanh", "Erf"}
 
 
 class OnnxRuntimeEngine:
@@ -49,41 +44,11 @@ class OnnxRuntimeEngine:
             name: Tensor(values[held], encodings[name]) if name in encodings else Tensor.plain(values[held])
             for name, held in self._handed_over[traced].items()
         }
-        counts = {name: _nonfinite(values[held]) for name, held in self._watched[traced].items()}
+        counts = {name: count_nonfinite(values[held]) for name, held in self._watched[traced].items()}
         return Frame(tensors, {name: count for name, count in counts.items() if count})
 
     def arithmetic(self, layer: str) -> Arithmetic:
-        planned = self._plan.by_name[layer]
-        return "simulated" if planned.precision.is_integer and not planned.layer.is_opaque else "float"
+        return float_arithmetic(self._plan.by_name[layer])
 
     def close(self) -> None:
         self._runner.close()
-
-
-def always_watched(plan: Plan) -> list[LayerPlan]:
-    """Layers that are watched on every sample, not just the compared ones: an fp16 overflow is rare by nature."""
-    outputs = set(plan.network.graph.outputs)
-    return [
-        planned for planned in plan.layers if planned.precision.activations == "fp16" or outputs & {*planned.outputs}
-    ]
-
-
-def _nonfinite(values: Array) -> int:
-    # numpy has no fast fp16 arithmetic, but the bits tell: all of the exponent's are set.
-    if values.dtype == np.float16:
-        return int(np.count_nonzero(values.view(np.uint16) & 0x7C00 == 0x7C00))
-    return values.size - int(np.count_nonzero(np.isfinite(values)))
-
-
-def watched_tensors(planned: LayerPlan, plan: Plan) -> list[str]:
-    """The tensors of a layer in which a NaN or an infinity could arise."""
-    layer = planned.layer
-    can_fail = any(node.kind not in _KEEPS_FINITE for node in layer.nodes)
-    can_fail |= any(_nonfinite(tensor.codes) for tensor in planned.constants.values() if tensor.codes.dtype.kind == "f")
-    reads_floats = bool(layer.nodes) and not all(plan.encodings[name].is_integer for name in layer.inputs)
-    watched = plan.network.inner_tensors(layer) if can_fail or planned.precision.rounds_inside else []
-    if can_fail or reads_floats:
-        watched += [name for name, encoding in planned.outputs.items() if encoding.is_integer]
-    if not planned.shares_encoding and layer.nodes:
-        watched += [name for name, encoding in planned.outputs.items() if encoding == FP16]
-    return watched

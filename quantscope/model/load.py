@@ -9,6 +9,7 @@ import numpy as np
 from quantscope.core.arrays import Array, Feed
 from quantscope.core.errors import EngineError, InputError, nearest
 from quantscope.core.sample import InputSpec
+from quantscope.core.shards import map_samples
 from quantscope.model.graph import Graph, nested_graphs
 from quantscope.model.operators import ALREADY_INTEGER, RANDOM, WEIGHTED
 from quantscope.model.passes.affine import fold_affine
@@ -71,17 +72,20 @@ class Model:
             runner = Runner(graph, optimize=False)
         except EngineError as error:
             raise _cannot_load(self.path, error) from error
-        outputs = {}
-        for sample, feed in feeds.items():
-            takes_codes = any(spec.dtype.kind in "iu" and spec not in self.graph.inputs for spec in graph.inputs)
+        takes_codes = any(spec.dtype.kind in "iu" and spec not in self.graph.inputs for spec in graph.inputs)
+        samples = list(feeds.items())
+
+        def run(position: int) -> dict[str, Array]:
+            sample, feed = samples[position]
             fed = {spec.name: np.asarray(feed[spec.name], spec.dtype) for spec in graph.inputs}
             try:
-                outputs[sample] = runner.run(fed if takes_codes else self.prepare(feed))
+                return runner.run(fed if takes_codes else self.prepare(feed))
             except EngineError as error:
                 raise InputError(
                     f"{self.path} does not run on sample {sample}: {error} Check the sample's shapes and values."
                 ) from error
-        return outputs
+
+        return dict(zip(feeds, map_samples(run, range(len(samples))), strict=True))
 
 
 def load_model(path: Path, shapes: Mapping[str, Sequence[int]] | None = None) -> Model:

@@ -14,11 +14,14 @@ from quantscope.core.memory import Memory, RememberedSamples
 from quantscope.core.sample import Sample
 from quantscope.core.target import Target, load_target
 from quantscope.data import Dataset, Splits, open_splits
+from quantscope.formats.encodings import is_onnx
 from quantscope.model.load import Model, load_model
 from quantscope.model.network import Network
 from quantscope.model.passes.qdq import Recorded
 from quantscope.pipeline.engine_choice import EngineChoice
+from quantscope.pipeline.import_check import check_against_file
 from quantscope.pipeline.recall import Recall
+from quantscope.pipeline.spot_check import CHECKED_SAMPLES
 from quantscope.pipeline.subject import Subject, open_subject
 from quantscope.quant.imported import apply_tidl_options, import_encodings
 from quantscope.quant.plan import Plan
@@ -135,10 +138,7 @@ class Study:
             return None, ()
         if scheme.encodings != "model":
             if scheme.encodings not in self._imported:
-                recorded, notes = import_encodings(
-                    Path(scheme.encodings), self.subject.model, self.network, self.target
-                )
-                self._imported[scheme.encodings] = recorded, tuple(notes)
+                self._imported[scheme.encodings] = self._import(Path(scheme.encodings))
             return self._imported[scheme.encodings]
         if self.subject.model.recorded is None:
             raise InputError(
@@ -146,6 +146,13 @@ class Study:
                 "QuantizeLinear nodes. Use `precision: int8` to quantize it."
             )
         return self.subject.model.recorded, ()
+
+    def _import(self, path: Path) -> tuple[Recorded, tuple[str, ...]]:
+        recorded, notes = import_encodings(path, self.subject.model, self.network, self.target)
+        if is_onnx(path) and recorded is not self.subject.model.recorded:
+            samples = self.prepared(self.splits.eval.take(CHECKED_SAMPLES))
+            notes += check_against_file(path, recorded, self.subject, self.target, samples)
+        return recorded, tuple(notes)
 
 
 def open_study(config: Config) -> Study:

@@ -37,13 +37,6 @@ class Observations:
         return replace(self, distributions=distributions, moments={**self.moments, **moments})
 
 
-def calibrate(
-    network: Network, samples: Sequence[Sample], histograms: Collection[str] = (), label: str | None = None
-) -> Distributions:
-    """`samples` are prepared for the network. Only the tensors in `histograms` get one; min-max needs none."""
-    return observe(network, samples, network.layer_of, histograms, label=label).distributions
-
-
 def observe(
     network: Network,
     samples: Sequence[Sample],
@@ -54,7 +47,10 @@ def observe(
     floors: Mapping[str, float] | None = None,
     label: str | None = None,
 ) -> Observations:
-    """One pass over `samples`. `floors` are the lowest values that some of the model's inputs can hold."""
+    """One pass over prepared `samples`. Only the tensors in `histograms` get one; min-max needs none.
+
+    `floors` are the lowest values that some of the model's inputs can hold.
+    """
     graph, axes = network.graph.extract(tensors), network.channel_axes
     summed = [(layer.nodes[0].inputs[0], axis) for layer in network.layers if (axis := input_axis(layer, network)) >= 0]
     wanted = [key for key in (*((name, axes[name]) for name in tensors), *summed) if moments and key[0] in tensors]

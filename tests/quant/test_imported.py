@@ -373,3 +373,31 @@ def test_a_batch_norms_offset_is_not_taken_for_the_folded_bias(tmp_path):
     model = save_model(tmp_path, text, w=W, **{name: np.full(4, value, "f4") for name, value in values.items()})
     file = quantized(model, activation_type=QuantType.QUInt16)
     assert output_sqnr(model, file) == pytest.approx(sqnr_in_onnxruntime(model, file), abs=0.5)
+
+
+def run_with(model, file, count=16):
+    return quantscope.evaluate(config_for(model, {"x": X[:count]}, {"run": {"encodings": str(file)}})).runs["run"]
+
+
+@pytest.mark.parametrize(
+    ("plain", "file"),
+    [
+        ("a = Conv(x, w)  y = LeakyRelu<alpha = 0.1>(a)", "a = Conv(x, w)  r = LeakyRelu<alpha = 0.3>(a)"),
+        ("a = Conv(x, w)  t = Tanh(a)  y = Mul(t, one)", "a = Conv(x, w)  t = Tanh(a)  r = Mul(t, coarse)"),
+        ("a = Conv(x, w)  y = Relu(a)", "a = Conv(x, w)  b = QDQ(a, coarse)  r = Relu(b)"),
+    ],
+)
+def test_a_file_that_is_much_worse_than_its_encodings_is_refused_with_its_own_figure(tmp_path, plain, file):
+    model, file = model_and_file(tmp_path, plain, f"{file}  y = QDQ(r, fine)")
+    with pytest.raises(InputError, match=f"itself has an output SQNR of {sqnr_in_onnxruntime(model, file):.1f} dB"):
+        run_with(model, file)
+
+
+def test_a_file_that_is_somewhat_worse_gets_a_note_and_a_faithful_one_none(tmp_path):
+    body = "a = Conv(x, w)  r = LeakyRelu<alpha = {}>(a)  y = QDQ(r, wide)"
+    plain = "a = Conv(x, w)  y = LeakyRelu<alpha = 0.1>(a)"
+    assert "itself" not in " ".join(run_with(*model_and_file(tmp_path, plain, body.format(0.1))).notes)
+    model, file = model_and_file(tmp_path, plain, body.format(0.1006))
+    run, own = run_with(model, file), sqnr_in_onnxruntime(model, file)
+    assert 2 < run.outputs[0].sqnr_db - own < 6
+    assert f"itself has an output SQNR of {own:.1f} dB" in " ".join(run.notes)

@@ -13,9 +13,10 @@ from quantscope.core.config.compile import Compile
 from quantscope.core.encoding import FP16
 from quantscope.core.results import Arithmetic
 from quantscope.core.trace import Frame, Tensor
-from quantscope.engines.onnxruntime import always_watched, watched_tensors
+from quantscope.engines.base import float_arithmetic
 from quantscope.engines.tvm.child import Child, shared_child
 from quantscope.engines.tvm.program import Outcome, Program, Recipe, Toolchain, Wanted
+from quantscope.engines.watching import always_watched, watched_tensors
 from quantscope.model.network import Network
 from quantscope.quant.integer.layers import is_integer_layer
 from quantscope.quant.plan import Plan
@@ -85,7 +86,7 @@ class TvmEngine:
         planned = self._plan.by_name[layer]
         if is_integer_layer(planned, self._plan.network.graph.constants):
             return "integer"
-        return "simulated" if planned.precision.is_integer and not planned.layer.is_opaque else "float"
+        return float_arithmetic(planned)
 
     def close(self) -> None:
         if self._abandon.detach():

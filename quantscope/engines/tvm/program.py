@@ -16,7 +16,7 @@ from quantscope.core.config.compile import Compile
 from quantscope.core.encoding import FP32
 from quantscope.core.precision import Precision
 from quantscope.core.shards import thread_count
-from quantscope.engines.onnxruntime import watched_tensors
+from quantscope.engines.watching import watched_tensors
 from quantscope.model.graph import Graph
 from quantscope.model.network import Network
 from quantscope.quant.plan import LayerPlan, Plan

@@ -24,7 +24,7 @@ from quantscope.quant.imported.notes import import_notes
 from quantscope.quant.imported.placed import Placed, quoted
 from quantscope.quant.memo import Memo
 from quantscope.quant.parameters import integer_constants, quantize_bias
-from quantscope.quant.plan import LayerPlan
+from quantscope.quant.plan import LayerPlan, Plan
 from quantscope.quant.planner import make_plan, number_type
 from quantscope.quant.settings import LayerSettings, allows_per_channel
 
@@ -53,9 +53,13 @@ def import_encodings(path: Path, model: Model, network: Network, target: Target)
     return recorded, import_notes(placed, path, filled, layers, network, target)
 
 
+def recorded_plan(network: Network, target: Target, recorded: Recorded) -> Plan:
+    """With every layer as recorded, and no rules."""
+    return make_plan(network, target, {layer.name: _AS_RECORDED for layer in network.layers}, {}, recorded)
+
+
 def _planned(placed: Placed, network: Network, target: Target) -> tuple[LayerPlan, ...]:
-    settings = {layer.name: _AS_RECORDED for layer in network.layers}
-    return make_plan(network, target, settings, {}, Recorded(placed.activations, placed.constants)).layers
+    return recorded_plan(network, target, Recorded(placed.activations, placed.constants)).layers
 
 
 def _require_same_model(placed: Placed, path: Path, model: Model, network: Network) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -34,7 +35,7 @@ def place_by_structure(path: Path, model: Model, network: Network, target: Targe
     other = InputError(f"{path} does not take the inputs of {model.path.name}. Give a QDQ form of that model.")
     if len(names[0]) != len(names[1]):
         raise other
-    inputs = dict(zip(names[0], names[0] if set(names[0]) == set(names[1]) else names[1], strict=True))
+    inputs = paired_in_order(*names)
     feed = {spec.name: np.ones(network.shapes[inputs[spec.name]], spec.dtype) for spec in quantized.graph.inputs}
     try:
         theirs = build_network(quantized, target, feed)
@@ -47,6 +48,11 @@ def place_by_structure(path: Path, model: Model, network: Network, target: Targe
         f"has more {op} nodes than {model.path.name}" for op in _activations(theirs) - _activations(network)
     ]
     return pairing.placed
+
+
+def paired_in_order(first: Sequence[str], second: Sequence[str]) -> dict[str, str]:
+    """As many inputs or outputs of two graphs: by name if all names agree, else by position."""
+    return dict(zip(first, first if set(first) == set(second) else second, strict=True))
 
 
 def _activations(network: Network) -> Counter[str]:

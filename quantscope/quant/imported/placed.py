@@ -8,6 +8,10 @@ from quantscope.core.trace import Tensor
 from quantscope.formats.files import listing
 from quantscope.model.layers import Layer
 
+RUN_THE_FILE = (
+    "To run the file as it is, make it the `model`, with `encodings: model` and the fp32 model as `baseline`."
+)
+
 
 @dataclass
 class Placed:
@@ -41,9 +45,7 @@ class Placed:
         """How to get the roundings that have no place in the model's layers."""
         if not self.is_complete:
             return "To round them all, use a target profile with `fusions: []`."
-        return (
-            "To run the file as it is, make it the `model`, with `encodings: model` and the fp32 model as `baseline`."
-        )
+        return RUN_THE_FILE
 
 
 def quoted(names: list[str]) -> str:
