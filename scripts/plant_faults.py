@@ -106,13 +106,18 @@ def follows_the_data(layer: Layer, plan: Plan) -> bool:
     return computes(layer) and bool(layer.inputs or layer.weight) and not is_mask
 
 
+def has_channels(layer: Layer, plan: Plan) -> bool:
+    shape, axis = plan.network.shapes[layer.tensor], plan.network.channel_axes[layer.tensor]
+    return follows_the_data(layer, plan) and bool(shape) and shape[axis or 0] > 1
+
+
 def is_padded(layer: Layer, plan: Plan) -> bool:
     return layer.op == "Conv" and len(pads := layer.nodes[0].attribute("pads", [])) == 4 and any(pads[:2])
 
 
 FAULTS: dict[str, tuple[Callable[[Plan, Layer, Random], Graph], Callable[[Layer, Plan], bool]]] = {
     "wrong padding": (wrong_padding, is_padded),
-    "swapped channels": (swapped_channels, follows_the_data),
+    "swapped channels": (swapped_channels, has_channels),
     "dropped bias": (dropped_bias, lambda layer, plan: layer.bias is not None),
     "wrong scale": (wrong_scale, follows_the_data),
 }

@@ -29,7 +29,7 @@ def _print(result: "quantscope.Tuning", output: Path | None) -> None:
     from rich.text import Text
 
     from quantscope.core.tuning_results import TUNED_CONFIG_FILE
-    from quantscope.pipeline.tune import verdict_line
+    from quantscope.report.wording import tuning_verdict
 
     columns = {"sqnr_db": ("SQNR, dB", ".1f")}
     if result.goal.min_channel_sqnr_db is not None:
@@ -45,7 +45,7 @@ def _print(result: "quantscope.Tuning", output: Path | None) -> None:
         cells = ("-" if value is None else format(value, form) for value, form in figures)
         table.add_row(Text(printable(step.description)), *cells)
     Console(highlight=False).print(table)
-    for line in (result.method, *(f"Warning: {warning}" for warning in result.warnings), verdict_line(result)):
+    for line in (result.method, *(f"Warning: {warning}" for warning in result.warnings), tuning_verdict(result)):
         typer.echo(printable(line))
     if output:
         path = shlex.quote(str(output / TUNED_CONFIG_FILE))

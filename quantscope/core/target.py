@@ -78,4 +78,4 @@ def load_target(name_or_path: str | Path) -> Target:
             f"There is no target {str(name_or_path)!r}. Did you mean {nearest(str(name_or_path), known)}? "
             f"Use one of {', '.join(known)}, or the path of a profile."
         )
-    return read_document(path).validate(Target)
+    return read_document(path, "A profile needs at least `name` and `precisions`.").validate(Target)

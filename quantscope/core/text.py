@@ -1,9 +1,12 @@
 """Decoding text files as people's editors and spreadsheets save them."""
 
 import codecs
+import json
 from pathlib import Path
+from typing import Any
 
 from quantscope.core.errors import InputError
+from quantscope.core.names import first_repeated
 
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 _MARKS = (
@@ -41,3 +44,18 @@ def _candidates(raw: bytes) -> tuple[str, ...]:
     if abs(even_zeros - odd_zeros) > len(raw) / 4:
         return ("utf-16-be" if even_zeros > odd_zeros else "utf-16-le",)
     return "utf-8", "cp1252"
+
+
+def parse_json(text: str, path: Path) -> Any:
+    """A repeated key is refused, since taking the last would hide the others."""
+
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(values := dict(pairs)) < len(pairs):
+            key = first_repeated(name for name, _ in pairs)
+            raise InputError(f"{path} has the key {key!r} twice in one object. Keep one of the two.")
+        return values
+
+    try:
+        return json.loads(text, object_pairs_hook=without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON ({error}). Correct it, or copy it again if it was cut.") from error

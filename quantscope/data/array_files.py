@@ -6,7 +6,6 @@ import shutil
 import struct
 import tempfile
 import threading
-import tokenize
 import weakref
 import zipfile
 import zlib
@@ -20,6 +19,7 @@ from numpy.lib import format as npy
 
 from quantscope.core.arrays import Array
 from quantscope.core.errors import InputError
+from quantscope.core.npy import read_header
 
 SUFFIXES = (".npy", ".npz")
 UNNAMED = "array"  # the key of a .npy file's one array
@@ -27,7 +27,7 @@ UNNAMED = "array"  # the key of a .npy file's one array
 _IN_MEMORY_BYTES = 16 << 20
 _CHUNK_BYTES = 1 << 20
 _ZIP_HEADER = struct.Struct("<26xHH")  # a member's local header, ending in the lengths of two variable fields
-_DAMAGE = (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, tokenize.TokenError, struct.error)
+_DAMAGE = (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, struct.error)
 
 
 class StoredArray:
@@ -36,9 +36,7 @@ class StoredArray:
     def __init__(self, stream: IO[bytes], size: int, origin: str) -> None:
         weakref.finalize(self, stream.close)
         start = stream.tell()
-        read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-        shape, column_major, self.dtype = read_header(stream)
-        self.shape = tuple(map(int, shape))
+        self.shape, column_major, self.dtype = read_header(stream, origin)
         self.size = math.prod(self.shape)
         if self.dtype.hasobject:
             raise InputError(

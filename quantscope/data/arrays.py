@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from quantscope.core.errors import InputError
+from quantscope.core.names import numeric_order
 from quantscope.core.sample import InputSpec
 from quantscope.data.array_files import SUFFIXES, UNNAMED, StoredArray, open_array_file
 from quantscope.data.feeds import FeedError, label_key, match_keys
-from quantscope.data.folders import FileIndex, list_files, numeric_order
+from quantscope.data.folders import FileIndex, list_files
 from quantscope.data.labels import plain_label
 from quantscope.data.reader import Item, Reader
 

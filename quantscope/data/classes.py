@@ -1,15 +1,13 @@
 """Class names and their ids."""
 
-import json
 import re
 import unicodedata
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from quantscope.core.errors import InputError, nearest
-from quantscope.core.text import read_text
+from quantscope.core.text import parse_json, read_text
 
 _NUMBERED_LINE = re.compile(r"(\d+)\s*[\s:,;]\s*(\S.*)")
 _SYNSET = re.compile(r"(n\d{8})\s+(.*)")
@@ -64,13 +62,6 @@ def read_classes(path: Path) -> Classes:
     if not names or len(names) < len(pairs) or not 0 <= min(names) <= max(names) < _MAX_CLASSES:
         raise InputError(f"{path} has no classes, or ids that repeat or are out of range. List each class once.")
     return Classes(tuple(names.get(class_id, str(class_id)) for class_id in range(max(names) + 1)), path)
-
-
-def parse_json(text: str, path: Path) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {error.lineno}: this is not valid JSON ({error.msg}). Correct it.") from error
 
 
 def _from_lines(text: str, path: Path) -> list[tuple[int, str]]:

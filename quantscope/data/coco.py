@@ -8,8 +8,8 @@ from typing import Any
 from quantscope.core.config.data import Preprocess
 from quantscope.core.errors import InputError
 from quantscope.core.sample import InputSpec
-from quantscope.core.text import read_text
-from quantscope.data.classes import Classes, parse_json
+from quantscope.core.text import parse_json, read_text
+from quantscope.data.classes import Classes
 from quantscope.data.images import ImageReader, find_images
 from quantscope.data.labels import Labels
 from quantscope.data.pixels import image_size

@@ -1,6 +1,5 @@
 """Listing the files of a data folder."""
 
-import re
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
@@ -32,11 +31,6 @@ def _walk(folder: Path, prefix: str, ancestors: frozenset[Path]) -> Iterator[str
             yield from _walk(entry, f"{prefix}{entry.name}/", ancestors | {real})
         else:
             yield prefix + entry.name
-
-
-def numeric_order(name: str) -> list[str | int]:
-    """A sort key that puts 2.npy before 10.npy."""
-    return [int(part) if position % 2 else part for position, part in enumerate(re.split(r"(\d+)", name))]
 
 
 class FileIndex:

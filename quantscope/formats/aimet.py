@@ -7,7 +7,8 @@ from typing import Any
 from pydantic import BaseModel
 
 from quantscope.core.errors import InputError
-from quantscope.formats.files import first_repeated, validated
+from quantscope.core.names import first_repeated
+from quantscope.formats.files import validated
 from quantscope.formats.quantizers import Quantizer, Quantizers
 
 

@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from quantscope.core.errors import InputError, nearest
+from quantscope.core.names import listing
 from quantscope.core.trace import Trace
 from quantscope.formats import native, numpy_files, polygraphy, qnn, rknn, tvm_debug
-from quantscope.formats.files import find, listing
+from quantscope.formats.files import find
 from quantscope.formats.tidl import dump as tidl
 
 # A manifest outranks the files that it describes, and other formats may have .npy files too.

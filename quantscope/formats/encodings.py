@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from quantscope.core.errors import InputError
+from quantscope.core.text import parse_json
 from quantscope.formats import aimet, tensorrt
-from quantscope.formats.files import parse_json, side_text
+from quantscope.formats.files import side_text
 from quantscope.formats.quantizers import Quantizers
 from quantscope.formats.stored import read_bytes
 from quantscope.formats.tidl import quantizers as tidl

@@ -1,8 +1,5 @@
 """Finding a dump's files, and the checks on them that all formats share."""
 
-import json
-import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
@@ -12,6 +9,7 @@ from typing import Any, BinaryIO, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from quantscope.core.errors import InputError
+from quantscope.core.names import listing, numeric_order
 from quantscope.core.text import read_text
 
 MAX_SIDE_FILE_BYTES = 512 * 2**20
@@ -43,18 +41,6 @@ def side_text(path: Path) -> str:
     return read_text(path)
 
 
-def parse_json(text: str, path: Path) -> Any:
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if (key := first_repeated(name for name, _ in pairs)) is not None:
-            raise InputError(f"{path} has the key {key!r} twice in one object. Keep one of the two.")
-        return dict(pairs)
-
-    try:
-        return json.loads(text, object_pairs_hook=without_repeats)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON ({error}). Correct it, or copy it again if it was cut.") from error
-
-
 def validated(schema: type[Schema], values: Any, path: Path, expected: str) -> Schema:
     """`expected` says what the file should be, as in "a QNN net.json"."""
     try:
@@ -66,18 +52,9 @@ def validated(schema: type[Schema], values: Any, path: Path, expected: str) -> S
         raise InputError(f"{path} is damaged, or is not {expected}. At {place}: {reason}.") from error
 
 
-def first_repeated(names: Iterable[str]) -> str | None:
-    return next((name for name, count in Counter(names).items() if count > 1), None)
-
-
 def in_natural_order(paths: Iterable[Path]) -> list[Path]:
     """frame2 before frame10."""
-
-    def key(path: Path) -> tuple[list[str | int], str]:
-        parts = re.split(r"([0-9]+)", path.as_posix())
-        return [int(part) if position % 2 else part for position, part in enumerate(parts)], path.as_posix()
-
-    return sorted(paths, key=key)
+    return sorted(paths, key=lambda path: (numeric_order(path.as_posix()), path.as_posix()))
 
 
 def find(folder: Path, pattern: str) -> list[Path]:
@@ -121,8 +98,3 @@ def stale_warnings(samples: Iterable[Sequence[Path]]) -> list[str]:
                 f"and may be stale files from an older run: {listing(older)}. If so, empty the folder and dump again."
             ]
     return []
-
-
-def listing(names: Sequence[object], limit: int = 3) -> str:
-    more = f" and {len(names) - limit} more" if len(names) > limit else ""
-    return ", ".join(map(str, names[:limit])) + more

@@ -13,8 +13,10 @@ from quantscope.core.config.document import Document
 from quantscope.core.config.section import Integer, Number, Section
 from quantscope.core.encoding import Encoding
 from quantscope.core.errors import InputError
+from quantscope.core.names import first_repeated
+from quantscope.core.text import parse_json
 from quantscope.core.trace import Tensor, Trace, TraceEntry
-from quantscope.formats.files import first_repeated, parse_json, side_text, stale_warnings
+from quantscope.formats.files import side_text, stale_warnings
 from quantscope.formats.stored import Stored, common_shape, may_be_codes, npy_file, raw_file, read_bytes
 
 MANIFEST = "manifest.json"

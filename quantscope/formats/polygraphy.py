@@ -11,8 +11,9 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from quantscope.core.errors import InputError
+from quantscope.core.text import parse_json
 from quantscope.core.trace import Trace
-from quantscope.formats.files import MAX_SIDE_FILE_BYTES, opened, parse_json, require_same_tensors, size_of, validated
+from quantscope.formats.files import MAX_SIDE_FILE_BYTES, opened, require_same_tensors, size_of, validated
 from quantscope.formats.stored import (
     MAX_NPY_HEADER_BYTES,
     Stored,

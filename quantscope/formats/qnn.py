@@ -10,16 +10,10 @@ from pydantic import BaseModel, Field
 
 from quantscope.core.encoding import Encoding
 from quantscope.core.errors import InputError
+from quantscope.core.names import listing
+from quantscope.core.text import parse_json
 from quantscope.core.trace import Tensor, Trace, TraceEntry
-from quantscope.formats.files import (
-    find,
-    listing,
-    parse_json,
-    require_same_tensors,
-    side_text,
-    stale_warnings,
-    validated,
-)
+from quantscope.formats.files import find, require_same_tensors, side_text, stale_warnings, validated
 from quantscope.formats.grids import as_codes, find_step, narrowed
 from quantscope.formats.stored import raw_file
 

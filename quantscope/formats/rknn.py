@@ -9,8 +9,9 @@ import numpy as np
 
 from quantscope.core.arrays import Array
 from quantscope.core.errors import InputError
+from quantscope.core.names import listing
 from quantscope.core.trace import Tensor, Trace, TraceEntry
-from quantscope.formats.files import find, listing, require_same_tensors, side_text, size_of, stale_warnings
+from quantscope.formats.files import find, require_same_tensors, side_text, size_of, stale_warnings
 from quantscope.formats.grids import find_step
 from quantscope.formats.stored import MAX_ELEMENTS, may_be_codes, npy_file, plain_entry, read_bytes
 

@@ -2,8 +2,6 @@
 
 import io
 import math
-import tokenize
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,13 +9,14 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from numpy.lib import format as npy_format
 from numpy.typing import DTypeLike
 
 from quantscope.core.arrays import Array, Shape
 from quantscope.core.errors import InputError
+from quantscope.core.names import listing
+from quantscope.core.npy import read_header
 from quantscope.core.trace import Tensor, TraceEntry
-from quantscope.formats.files import listing, opened, size_of
+from quantscope.formats.files import opened, size_of
 
 MAX_ELEMENTS = 2**28
 MAX_RANK = 16
@@ -83,15 +82,7 @@ def raw_file(path: Path, dtype: DTypeLike, shape: Shape | None) -> Stored:
 
 def npy_array(origin: str, head: IO[bytes], size: int, fetch: Callable[[], bytes]) -> Stored:
     """An array in .npy form, wherever it lies. `head` is a stream at its start, and `fetch` gives all `size` bytes."""
-    try:
-        with warnings.catch_warnings():
-            # numpy warns of old spellings in a header that it still reads.
-            warnings.simplefilter("ignore")
-            major, _ = npy_format.read_magic(head)
-            read_header = npy_format.read_array_header_1_0 if major == 1 else npy_format.read_array_header_2_0
-            shape, is_fortran_order, dtype = read_header(head)
-    except (ValueError, TypeError, SyntaxError, IndexError, RecursionError, tokenize.TokenError) as error:
-        raise InputError(f"{origin} is damaged, or is not in .npy form. Save it again with numpy.save.") from error
+    shape, is_fortran_order, dtype = read_header(head, origin)
     if dtype.kind not in "biuf" or dtype.itemsize > 8:
         held = "pickled objects, which are never loaded" if dtype.hasobject else f"the type {dtype}"
         raise InputError(f"{origin} holds {held}. Save one array of integers or floats for each tensor.")

@@ -11,8 +11,9 @@ import numpy as np
 from pydantic import BaseModel
 
 from quantscope.core.errors import InputError
+from quantscope.core.text import parse_json
 from quantscope.core.trace import Trace
-from quantscope.formats.files import find, opened, parse_json, require_same_tensors, side_text, size_of, validated
+from quantscope.formats.files import find, opened, require_same_tensors, side_text, size_of, validated
 from quantscope.formats.stored import MAX_RANK, Stored, plain_entry, read_bytes, require_size, unscaled_warnings
 
 _TENSORS, _GRAPH = "output_tensors.params", "_tvmdbg_graph_dump.json"

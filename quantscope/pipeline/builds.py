@@ -1,16 +1,15 @@
 """What a report says about a TVM build: what the scheme's passes did."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from quantscope.core.compile_results import BuildSummary, PassEffect, RemovedLayer
+from quantscope.core.names import listing
 from quantscope.core.results import Row, Run
 from quantscope.engines.base import Engine
 from quantscope.engines.tvm.engine import TvmEngine
 from quantscope.model.network import Network
 from quantscope.pipeline.study import Study
 from quantscope.quant.plan import Plan
-
-_NAMED_LAYERS = 5
 
 
 def with_build(study: Study, run: Run, engine: Engine, plan: Plan) -> Run:
@@ -65,12 +64,7 @@ def build_notes(summary: BuildSummary) -> Iterator[str]:
             yield f"Pass {effect.number}, {effect.name}, changed nothing.{_hint(effect, summary)}"
     for name in dict.fromkeys(layer.by for layer in summary.removed_layers):
         layers = [layer.name for layer in summary.removed_layers if layer.by == name]
-        yield f"After {name}, these layers no longer exist: {some_of(layers)}."
-
-
-def some_of(layers: Sequence[str]) -> str:
-    rest = f" and {len(layers) - _NAMED_LAYERS} more" if len(layers) > _NAMED_LAYERS else ""
-    return f"{', '.join(layers[:_NAMED_LAYERS])}{rest}"
+        yield f"After {name}, these layers no longer exist: {listing(layers, 5)}."
 
 
 def _hint(effect: PassEffect, summary: BuildSummary) -> str:

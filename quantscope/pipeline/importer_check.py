@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
+from quantscope.core.names import listing
 from quantscope.core.results import Finding, Run
 from quantscope.engines.tvm.program import Recipe
 from quantscope.engines.tvm.tools.trial import Bench, describe, in_fp32
-from quantscope.pipeline.builds import some_of
 from quantscope.pipeline.study import Study
 
 
@@ -26,7 +26,7 @@ def with_importer_check(study: Study, runs: Mapping[str, Run]) -> dict[str, Run]
     if result.unchecked:
         note = (
             f"TVM's fp32 build agrees with onnxruntime on {count} samples, where it can be checked. "
-            f"These layers follow a TopK or read NaN or infinity, and cannot: {some_of(result.unchecked)}."
+            f"These layers follow a TopK or read NaN or infinity, and cannot: {listing(result.unchecked, 5)}."
         )
 
     def checked(name: str, run: Run) -> Run:

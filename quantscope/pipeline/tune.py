@@ -28,6 +28,7 @@ from quantscope.quant.plan import Plan
 from quantscope.quant.schemes import SchemePlanner
 from quantscope.report.folder import staged
 from quantscope.report.save import write_json
+from quantscope.report.wording import tuning_verdict
 
 # The search and the confirmation each score on at most this many samples, which are held in memory.
 _MOST_SCORED = 128
@@ -61,26 +62,10 @@ def run_tuning(config: Config, scheme_name: str | None, output: Path | None, pro
         plans = {key: whole(one) for key, one in schemes.items()} if whole else study.plans(schemes, progress)
         result = _describe(study, name, trials, point, plans, method)
         if folder:
-            text = config_text(config, point.trail, [verdict_line(result), result.method])
+            text = config_text(config, point.trail, [tuning_verdict(result), result.method])
             (folder / TUNED_CONFIG_FILE).write_text(text, encoding="utf-8", newline="\n")
             write_json(folder / TUNING_FILE, result.model_dump(mode="json"))
     return result
-
-
-def verdict_line(result: Tuning) -> str:
-    figures = result.result
-    parts = ["outputs not finite" if figures.sqnr_db is None else f"{figures.sqnr_db:.1f} dB"]
-    if figures.sqnr_db_interval:
-        parts[0] += " (95% interval {:.1f} to {:.1f})".format(*figures.sqnr_db_interval)
-    if result.goal.min_channel_sqnr_db is not None and figures.worst_channel_sqnr_db is not None:
-        parts.append(f"worst channel {figures.worst_channel_sqnr_db:.1f} dB")
-    if figures.agreement is not None:
-        parts.append(f"agreement {figures.agreement:.3f}")
-    parts.append(f"cost {figures.cost:.3f}")
-    if figures.int8_mac_share is not None:
-        parts.append(f"{figures.int8_mac_share:.1%} of MACs at 8 x 8 bits")
-    verdict = "Goal met" if result.met else f"Goal MISSED ({'; '.join(result.shortfalls)})"
-    return f"{verdict}. In {result.engine}, on {figures.samples} samples: {', '.join(parts)}."
 
 
 def _check_scheme(study: Study, name: str, scheme: Scheme) -> None:

@@ -8,6 +8,7 @@ import yaml
 
 from quantscope.core.results import Finding, Report, Run
 from quantscope.core.signoff_results import WORST_FIRST, RuleResult, Verdict
+from quantscope.core.tuning_results import Tuning
 
 # For each limit: its sentence, the factor and unit of its figure, and the decimals to start from.
 _LIMITS = {
@@ -160,3 +161,19 @@ def as_yaml(values: Any, one_line: bool = False) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def tuning_verdict(result: Tuning) -> str:
+    figures = result.result
+    parts = ["outputs not finite" if figures.sqnr_db is None else f"{figures.sqnr_db:.1f} dB"]
+    if figures.sqnr_db_interval:
+        parts[0] += " (95% interval {:.1f} to {:.1f})".format(*figures.sqnr_db_interval)
+    if result.goal.min_channel_sqnr_db is not None and figures.worst_channel_sqnr_db is not None:
+        parts.append(f"worst channel {figures.worst_channel_sqnr_db:.1f} dB")
+    if figures.agreement is not None:
+        parts.append(f"agreement {figures.agreement:.3f}")
+    parts.append(f"cost {figures.cost:.3f}")
+    if figures.int8_mac_share is not None:
+        parts.append(f"{figures.int8_mac_share:.1%} of MACs at 8 x 8 bits")
+    verdict = "Goal met" if result.met else f"Goal MISSED ({'; '.join(result.shortfalls)})"
+    return f"{verdict}. In {result.engine}, on {figures.samples} samples: {', '.join(parts)}."

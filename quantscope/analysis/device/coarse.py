@@ -6,8 +6,8 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from quantscope.analysis.device.view import DeviceView, along
-from quantscope.core.arrays import Array
+from quantscope.analysis.device.view import DeviceView
+from quantscope.core.arrays import Array, along
 from quantscope.core.target import Target
 from quantscope.model import operators
 from quantscope.model.graph import Namer, Node

@@ -7,8 +7,7 @@ import numpy as np
 from quantscope.analysis.device.patterns import has_wrong_scale, own_bias
 from quantscope.analysis.device.probe import Allowance, Change, Probe
 from quantscope.analysis.device.residual import Residual, add_columns
-from quantscope.analysis.device.view import along
-from quantscope.core.arrays import Array
+from quantscope.core.arrays import Array, along
 from quantscope.model import operators
 from quantscope.traces.segment import Segment
 

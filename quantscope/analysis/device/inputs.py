@@ -7,8 +7,7 @@ import numpy as np
 
 from quantscope.analysis.device.probe import Probe
 from quantscope.analysis.device.residual import Residual
-from quantscope.analysis.device.view import along
-from quantscope.core.arrays import Array
+from quantscope.core.arrays import Array, along
 
 _MAX_COLOURS = 4
 _FIT_ROUNDS = 6

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from quantscope.core.arrays import Array
+from quantscope.core.arrays import Array, along
 from quantscope.core.encoding import Encoding
 from quantscope.core.trace import Tensor
 from quantscope.formats.grids import find_step
@@ -124,11 +124,6 @@ class DeviceView:
         if step and len(levels):
             return _Grid(8 if levels[-1] - levels[0] < 256 * step else 16, step)
         return _Grid(None) if len(levels) >= _FEW_LEVELS or tensor.codes.dtype == np.float16 else None
-
-
-def along(values: Array, axis: int | None, rank: int) -> Array:
-    """One value a channel, shaped to broadcast against a tensor."""
-    return values.reshape([-1 if other == axis else 1 for other in range(rank)])
 
 
 def _unrecorded(values: Array, grid: _Grid) -> tuple[float, float, float]:

@@ -69,7 +69,8 @@ class Document:
         return f"{self.origin}, line {self.lines[location]}" if location and location in self.lines else self.origin
 
 
-def read_document(path: Path) -> Document:
+def read_document(path: Path, example: str = "`quantscope init MODEL.onnx` writes a config.") -> Document:
+    """`example` says how to get a right file, for one that holds no settings."""
     if not path.is_file():
         raise InputError(f"{path} {'is a folder' if path.is_dir() else 'does not exist'}. Give a YAML file's path.")
     if path.stat().st_size > MAX_BYTES or path.suffix.lower() == ".onnx":
@@ -79,7 +80,7 @@ def read_document(path: Path) -> Document:
         )
     values, lines = parse_yaml(read_text(path), str(path))
     if not isinstance(values, dict):
-        raise InputError(f"{path} holds no `key: value` settings. `quantscope init MODEL.onnx` writes a config.")
+        raise InputError(f"{path} holds no `key: value` settings. {example}")
     return Document(values, str(path), path.absolute().parent, lines)
 
 

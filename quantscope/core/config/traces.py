@@ -26,7 +26,9 @@ class TraceSource(Section):
     @field_validator("map", mode="before")
     @classmethod
     def _read_map_file(cls, value: Any, info: ValidationInfo) -> Any:
-        return read_document(existing_path(value, info)).values if isinstance(value, str | Path) else value
+        if not isinstance(value, str | Path):
+            return value
+        return read_document(existing_path(value, info), "Write one `trace name: ONNX name` a line.").values
 
 
 def check_links(traces: Mapping[str, TraceSource], schemes: Collection[str]) -> None:

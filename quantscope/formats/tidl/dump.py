@@ -7,15 +7,9 @@ from pathlib import Path
 
 from quantscope.core.arrays import Shape
 from quantscope.core.errors import InputError
+from quantscope.core.names import listing
 from quantscope.core.trace import Trace, TraceEntry
-from quantscope.formats.files import (
-    find,
-    in_natural_order,
-    listing,
-    require_same_tensors,
-    sample_folders,
-    stale_warnings,
-)
+from quantscope.formats.files import find, in_natural_order, require_same_tensors, sample_folders, stale_warnings
 from quantscope.formats.tidl.artifacts import Artifacts, Known, read_artifacts
 from quantscope.formats.tidl.records import CONVERTED, WITHOUT_TWIN
 from quantscope.formats.tidl.tensors import Concerns, TensorFiles, read_entry

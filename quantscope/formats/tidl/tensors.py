@@ -10,8 +10,9 @@ import numpy as np
 from quantscope.core.arrays import Shape
 from quantscope.core.encoding import Encoding
 from quantscope.core.errors import InputError
+from quantscope.core.names import listing
 from quantscope.core.trace import Tensor, TraceEntry
-from quantscope.formats.files import listing, size_of
+from quantscope.formats.files import size_of
 from quantscope.formats.grids import as_codes, find_step
 from quantscope.formats.stored import Stored, element_count, plain_entry, raw_file
 from quantscope.formats.tidl.artifacts import Known

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 from quantscope.core.arrays import Array
 from quantscope.core.encoding import Encoding
+from quantscope.core.names import listing
 from quantscope.core.trace import Tensor
-from quantscope.formats.files import listing
 from quantscope.model.layers import Layer
 
 RUN_THE_FILE = (

@@ -5,14 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from quantscope.core.arrays import Array
+from quantscope.core.arrays import Array, along
 from quantscope.model import operators
 from quantscope.model.graph import Node
 from quantscope.model.network import Network
 from quantscope.quant.kernel import from_blocks, to_blocks
 from quantscope.quant.repairs.editor import Editor
 from quantscope.quant.repairs.flow import GAINS, SCALED_OPERANDS, Flow
-from quantscope.quant.repairs.verify import along
 
 
 def rescale(network: Network, flow: Flow, by_variable: Array) -> tuple[Network, dict[str, Array]]:

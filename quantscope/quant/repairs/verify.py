@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from quantscope.core.arrays import Array
+from quantscope.core.arrays import Array, along
 from quantscope.core.errors import InputError
 from quantscope.core.sample import Sample
 from quantscope.core.statistics import EXACT_DB, Powers, left_out
@@ -54,11 +54,6 @@ def least_agreement(
                 weights[name].update(_softmax_terms(expected[name]), _softmax_terms(values))
     measured = (*powers.items(), *weights.items())
     return min(((agreement_db(sums), name) for name, sums in measured), default=(EXACT_DB, ""))
-
-
-def along(by_channel: Array, axis: int, rank: int) -> Array:
-    """A vector shaped to broadcast along one axis of a tensor."""
-    return by_channel.reshape(-1, *[1] * (rank - axis - 1))
 
 
 def _softmax_terms(scores: Array) -> Array:

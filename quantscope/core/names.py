@@ -1,0 +1,19 @@
+"""Ordering, checking and listing the names of files, tensors and layers."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+
+def numeric_order(name: str) -> list[str | int]:
+    """A sort key that puts 2.npy before 10.npy."""
+    return [int(part) if position % 2 else part for position, part in enumerate(re.split(r"([0-9]+)", name))]
+
+
+def first_repeated(names: Iterable[str]) -> str | None:
+    return next((name for name, count in Counter(names).items() if count > 1), None)
+
+
+def listing(names: Sequence[object], limit: int = 3) -> str:
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(map(str, names[:limit])) + more
