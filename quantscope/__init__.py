@@ -18,16 +18,16 @@ if TYPE_CHECKING:
     from quantscope.api.sensitivity import sensitivity
     from quantscope.api.tune import tune
     from quantscope.api.verify import verify
-    from quantscope.core.comparison_results import Difference
-    from quantscope.core.compile_results import Bisection, Compilation
     from quantscope.core.config.root import Config, load_config
     from quantscope.core.errors import EngineError, InputError, QuantscopeError
-    from quantscope.core.export_result import Export
-    from quantscope.core.metric_result import MetricResult
-    from quantscope.core.results import Finding, Report, Row, Run
+    from quantscope.core.results.compilation import Bisection, Compilation
+    from quantscope.core.results.difference import Difference
+    from quantscope.core.results.export import Export
+    from quantscope.core.results.metric import MetricResult
+    from quantscope.core.results.report import Finding, Report, Row, Run
+    from quantscope.core.results.tuning import Sensitivity, Tuning
+    from quantscope.core.results.verification import Verification
     from quantscope.core.sample import Sample
-    from quantscope.core.tuning_results import Sensitivity, Tuning
-    from quantscope.core.verification import Verification
 
 __all__ = [
     "Bisection",
@@ -75,16 +75,16 @@ _MODULES = {
     "api.sensitivity": ["sensitivity"],
     "api.tune": ["tune"],
     "api.verify": ["verify"],
-    "core.comparison_results": ["Difference"],
-    "core.compile_results": ["Bisection", "Compilation"],
+    "core.results.difference": ["Difference"],
+    "core.results.compilation": ["Bisection", "Compilation"],
     "core.config.root": ["Config", "load_config"],
     "core.errors": ["EngineError", "InputError", "QuantscopeError"],
-    "core.export_result": ["Export"],
-    "core.metric_result": ["MetricResult"],
-    "core.results": ["Finding", "Report", "Row", "Run"],
+    "core.results.export": ["Export"],
+    "core.results.metric": ["MetricResult"],
+    "core.results.report": ["Finding", "Report", "Row", "Run"],
     "core.sample": ["Sample"],
-    "core.tuning_results": ["Sensitivity", "Tuning"],
-    "core.verification": ["Verification"],
+    "core.results.tuning": ["Sensitivity", "Tuning"],
+    "core.results.verification": ["Verification"],
 }
 
 if not TYPE_CHECKING:  # a type checker would take any misspelt name for valid

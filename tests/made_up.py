@@ -4,9 +4,9 @@ import numpy as np
 
 from quantscope.core.config.signoff import Signoff
 from quantscope.core.outline import LayerNames, Outline
-from quantscope.core.results import Baseline, Report, Row, Run, SampleCounts
+from quantscope.core.results.report import Baseline, Report, Row, Run, SampleCounts
+from quantscope.core.results.trace import TraceSummary
 from quantscope.core.sample import Sample
-from quantscope.core.trace_results import TraceSummary
 from quantscope.metrics import Scoreboard
 from quantscope.metrics.signoff.paired import Paired
 from quantscope.metrics.signoff.verdict import judge

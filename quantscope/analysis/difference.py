@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from quantscope.core.comparison_results import Change
-from quantscope.core.metric_result import MetricResult
-from quantscope.core.results import Row, Run
-from quantscope.core.signoff_results import WORST_FIRST, RuleResult
+from quantscope.core.results.difference import Change
+from quantscope.core.results.metric import MetricResult
+from quantscope.core.results.report import Row, Run
+from quantscope.core.results.signoff import WORST_FIRST, RuleResult
 from quantscope.metrics.intervals import Interval
 from quantscope.metrics.signoff.tensor_rules import BROKEN
 

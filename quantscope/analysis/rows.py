@@ -5,7 +5,7 @@ from typing import Any
 
 from quantscope.analysis.comparison import RunStatistics
 from quantscope.core.encoding import Encoding
-from quantscope.core.results import Arithmetic, Row
+from quantscope.core.results.report import Arithmetic, Row
 from quantscope.core.statistics import ErrorStatistics
 from quantscope.model.network import Network
 from quantscope.quant.plan import Plan

@@ -1,9 +1,9 @@
 from collections.abc import Sequence
 
 from quantscope.api.arguments import ConfigLike, PathLike, output_folder
-from quantscope.core.compile_results import Bisection
 from quantscope.core.config.root import load_config
 from quantscope.core.errors import InputError
+from quantscope.core.results.compilation import Bisection
 
 
 def bisect(

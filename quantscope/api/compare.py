@@ -5,7 +5,7 @@ from typing import Literal
 from quantscope.api.arguments import PathLike
 from quantscope.api.evaluate import evaluate
 from quantscope.core.errors import InputError
-from quantscope.core.results import Report
+from quantscope.core.results.report import Report
 
 RUN_NAME = "device"
 

@@ -1,8 +1,8 @@
 from collections.abc import Sequence
 
 from quantscope.api.arguments import ConfigLike, PathLike, output_folder
-from quantscope.core.compile_results import Compilation
 from quantscope.core.config.root import load_config
+from quantscope.core.results.compilation import Compilation
 
 
 def compile(

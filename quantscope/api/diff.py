@@ -2,7 +2,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from quantscope.api.arguments import PathLike
-from quantscope.core.comparison_results import Difference
+from quantscope.core.results.difference import Difference
 
 
 def diff(

@@ -3,7 +3,7 @@ from pathlib import Path
 
 from quantscope.api.arguments import ConfigLike, PathLike, output_folder
 from quantscope.core.config.root import load_config
-from quantscope.core.results import Report
+from quantscope.core.results.report import Report
 from quantscope.core.shards import scheduled_by
 
 

@@ -4,7 +4,7 @@ from typing import get_args
 from quantscope.api.arguments import ConfigLike, PathLike, output_folder
 from quantscope.core.config.root import load_config
 from quantscope.core.errors import InputError
-from quantscope.core.export_result import Export, ExportFormat
+from quantscope.core.results.export import Export, ExportFormat
 
 
 def export(

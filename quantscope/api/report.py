@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from quantscope.api.arguments import PathLike
-from quantscope.core.results import Report
+from quantscope.core.results.report import Report
 
 
 def render(

@@ -2,8 +2,8 @@ from collections.abc import Sequence
 
 from quantscope.api.arguments import ConfigLike, PathLike, output_folder
 from quantscope.core.config.root import load_config
+from quantscope.core.results.tuning import Sensitivity
 from quantscope.core.shards import scheduled_by
-from quantscope.core.tuning_results import Sensitivity
 
 
 def sensitivity(

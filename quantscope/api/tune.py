@@ -2,7 +2,7 @@ from collections.abc import Sequence
 
 from quantscope.api.arguments import ConfigLike, PathLike, output_folder
 from quantscope.core.config.root import load_config
-from quantscope.core.tuning_results import Tuning
+from quantscope.core.results.tuning import Tuning
 
 
 def tune(

@@ -2,7 +2,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from quantscope.api.arguments import PathLike
-from quantscope.core.verification import Verification
+from quantscope.core.results.verification import Verification
 
 
 def verify(

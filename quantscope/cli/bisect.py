@@ -33,7 +33,7 @@ def bisect_command(
 
 
 def _print(result: "quantscope.Bisection", output: Path | None) -> None:
-    from quantscope.core.compile_results import BISECT_FILE
+    from quantscope.core.results.compilation import BISECT_FILE
     from quantscope.core.statistics import EXACT_DB
 
     lines = [f"{'moved' if trial.moved else 'ok':5}  {trial.build}" for trial in result.trials]

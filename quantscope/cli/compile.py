@@ -25,7 +25,7 @@ def compile_command(
 
 
 def _print(result: "quantscope.Compilation", output: Path | None) -> None:
-    from quantscope.core.compile_results import CODE_GENERATION, IR_FOLDER
+    from quantscope.core.results.compilation import CODE_GENERATION, IR_FOLDER
 
     width = max(len(step.name) for step in result.passes)
     lines = [f"{'':3}  {'pass':{width}}  {'seconds':>7}  IR"]

@@ -35,7 +35,7 @@ def _print(result: "quantscope.Sensitivity", output: Path | None) -> None:
     from rich.table import Table
     from rich.text import Text
 
-    from quantscope.core.tuning_results import SENSITIVITY_FILE
+    from quantscope.core.results.tuning import SENSITIVITY_FILE
 
     console = Console(highlight=False)
     table = Table("layer", "op", box=box.SIMPLE_HEAD, show_edge=False)

@@ -28,7 +28,7 @@ def _print(result: "quantscope.Tuning", output: Path | None) -> None:
     from rich.table import Table
     from rich.text import Text
 
-    from quantscope.core.tuning_results import TUNED_CONFIG_FILE
+    from quantscope.core.results.tuning import TUNED_CONFIG_FILE
     from quantscope.report.wording import tuning_verdict
 
     columns = {"sqnr_db": ("SQNR, dB", ".1f")}

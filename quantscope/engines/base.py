@@ -3,7 +3,7 @@
 from typing import Literal, Protocol, TypeAlias
 
 from quantscope.core.arrays import Feed
-from quantscope.core.results import Arithmetic
+from quantscope.core.results.report import Arithmetic
 from quantscope.core.trace import Frame
 from quantscope.quant.plan import LayerPlan
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from quantscope.core.arrays import Feed
 from quantscope.core.errors import EngineError
-from quantscope.core.results import Arithmetic
+from quantscope.core.results.report import Arithmetic
 from quantscope.core.trace import Frame, Tensor
 from quantscope.engines.base import float_arithmetic
 from quantscope.engines.watching import always_watched, count_nonfinite, watched_tensors

@@ -7,7 +7,7 @@ import numpy as np
 
 from quantscope.core.arrays import Array
 from quantscope.core.errors import InputError, nearest
-from quantscope.core.metric_result import MetricResult
+from quantscope.core.results.metric import MetricResult
 from quantscope.metrics import intervals
 from quantscope.metrics.classification import Agreement, MacroF1, TopK
 from quantscope.metrics.custom import CustomMetric

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from quantscope.core.compile_results import BISECT_FILE, CODE_GENERATION, IMPORT, Bisection, Mismatch, Trial
 from quantscope.core.config.compile import Compile
 from quantscope.core.config.root import Config
 from quantscope.core.files import file_sha256
+from quantscope.core.results.compilation import BISECT_FILE, CODE_GENERATION, IMPORT, Bisection, Mismatch, Trial
 from quantscope.engines.tvm.tools.search import Culprit, Search
 from quantscope.engines.tvm.tools.trial import Bench, describe, in_fp32
 from quantscope.pipeline.builds import build_notes, removed_layers

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from quantscope.core.compile_results import BuildSummary, PassEffect, RemovedLayer
 from quantscope.core.names import listing
-from quantscope.core.results import Row, Run
+from quantscope.core.results.compilation import BuildSummary, PassEffect, RemovedLayer
+from quantscope.core.results.report import Row, Run
 from quantscope.engines.base import Engine
 from quantscope.engines.tvm.engine import TvmEngine
 from quantscope.model.network import Network

@@ -5,10 +5,10 @@ import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from quantscope.core.compile_results import INDEX_FILE, IR_FOLDER, KERNELS_FILE, Compilation, Kernel
 from quantscope.core.config.compile import Compile
 from quantscope.core.config.root import Config
 from quantscope.core.errors import InputError, nearest
+from quantscope.core.results.compilation import INDEX_FILE, IR_FOLDER, KERNELS_FILE, Compilation, Kernel
 from quantscope.engines.tvm.child import shared_child
 from quantscope.engines.tvm.program import Program, Snapshots, Toolchain
 from quantscope.model.network import Network

@@ -13,7 +13,7 @@ from quantscope.analysis.device.symptoms import listing
 from quantscope.core.arrays import Array
 from quantscope.core.config.traces import TraceSource
 from quantscope.core.errors import InputError
-from quantscope.core.results import Run
+from quantscope.core.results.report import Run
 from quantscope.data import Dataset, open_arrays
 from quantscope.formats import for_samples, open_trace
 from quantscope.metrics import Scoreboard, Scorer

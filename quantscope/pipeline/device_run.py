@@ -10,8 +10,8 @@ from quantscope.analysis.device.reference import find_differences, reference_not
 from quantscope.analysis.device.reproducer import write_reproducer
 from quantscope.analysis.device.rows import trace_row_names, trace_rows
 from quantscope.core.config.traces import TraceSource
-from quantscope.core.results import Finding, Run
-from quantscope.core.trace_results import TraceSummary, UnmatchedTensor
+from quantscope.core.results.report import Finding, Run
+from quantscope.core.results.trace import TraceSummary, UnmatchedTensor
 from quantscope.formats.native_writer import file_safe
 from quantscope.pipeline.device_measure import TraceMeasurements
 

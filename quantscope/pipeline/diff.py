@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from quantscope.analysis.difference import Limits, run_changes
-from quantscope.core.comparison_results import Change, Difference
 from quantscope.core.errors import InputError, nearest
-from quantscope.core.results import Report
-from quantscope.core.signoff_results import WORST_FIRST
+from quantscope.core.results.difference import Change, Difference
+from quantscope.core.results.report import Report
+from quantscope.core.results.signoff import WORST_FIRST
 from quantscope.metrics.custom import MeanScore
 from quantscope.metrics.intervals import Interval, tango
 from quantscope.metrics.scoreboard import BUILT_IN, Scoreboard

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from quantscope.core.arrays import Array
 from quantscope.core.outline import LayerNames, Outline
-from quantscope.core.results import Report
-from quantscope.core.signoff_results import Digest, Evidence, TargetFacts
+from quantscope.core.results.report import Report
+from quantscope.core.results.signoff import Digest, Evidence, TargetFacts
 from quantscope.data import Dataset
 from quantscope.metrics import Scoreboard
 from quantscope.metrics.signoff.paired import Paired, limited_to

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from quantscope.core.config.root import BASELINE, Config
-from quantscope.core.results import Baseline, Report, Run, SampleCounts
+from quantscope.core.results.report import Baseline, Report, Run, SampleCounts
 from quantscope.metrics import Scorer
 from quantscope.pipeline.dossier import open_dossier
 from quantscope.pipeline.importer_check import with_importer_check

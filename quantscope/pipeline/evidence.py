@@ -10,7 +10,7 @@ from quantscope.core.config.document import read_document
 from quantscope.core.config.root import Config
 from quantscope.core.files import FileHashes, stamp
 from quantscope.core.hooks import files_read, hook_file
-from quantscope.core.signoff_results import Digest
+from quantscope.core.results.signoff import Digest
 from quantscope.core.target import builtin_targets
 from quantscope.data.folders import list_files
 from quantscope.pipeline.study import Study

@@ -7,7 +7,7 @@ import numpy as np
 
 from quantscope.core.config.root import Config
 from quantscope.core.errors import InputError
-from quantscope.core.export_result import Export, ExportFormat, RuntimeCheck
+from quantscope.core.results.export import Export, ExportFormat, RuntimeCheck
 from quantscope.formats.aimet_writer import encodings_text
 from quantscope.formats.tidl_writer import options_text
 from quantscope.model.graph import Graph

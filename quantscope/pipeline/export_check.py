@@ -8,7 +8,7 @@ import onnxruntime as ort
 
 from quantscope.core.arrays import Array
 from quantscope.core.errors import EngineError
-from quantscope.core.export_result import RuntimeCheck
+from quantscope.core.results.export import RuntimeCheck
 from quantscope.core.sample import Sample
 from quantscope.engines.onnxruntime import OnnxRuntimeEngine
 from quantscope.pipeline.spot_check import CHECKED_SAMPLES, TOLERATED_DB, form_of, lead_db, worst_output_db

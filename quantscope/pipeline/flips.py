@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from quantscope.core.arrays import Array
+from quantscope.core.results.signoff import Shifts
 from quantscope.core.sample import Sample
-from quantscope.core.signoff_results import Shifts
 from quantscope.data import Dataset
 from quantscope.data.images import ImageReader
 from quantscope.data.pixels import read_photo

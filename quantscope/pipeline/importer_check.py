@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from quantscope.core.names import listing
-from quantscope.core.results import Finding, Run
+from quantscope.core.results.report import Finding, Run
 from quantscope.engines.tvm.program import Recipe
 from quantscope.engines.tvm.tools.trial import Bench, describe, in_fp32
 from quantscope.pipeline.study import Study

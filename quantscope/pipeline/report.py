@@ -13,8 +13,8 @@ from quantscope.core.config.signoff import Signoff
 from quantscope.core.errors import InputError
 from quantscope.core.files import file_sha256
 from quantscope.core.hooks import hook_file
-from quantscope.core.results import Report
-from quantscope.core.tuning_results import SENSITIVITY_FILE, TUNING_FILE
+from quantscope.core.results.report import Report
+from quantscope.core.results.tuning import SENSITIVITY_FILE, TUNING_FILE
 from quantscope.metrics.scoreboard import BUILT_IN, Scoreboard
 from quantscope.metrics.signoff.verdict import judge
 from quantscope.report.checksums import hash_config_file, values_sha256

@@ -20,7 +20,7 @@ from quantscope.core.cache import Cache
 from quantscope.core.config.root import BASELINE
 from quantscope.core.config.scheme import Scheme
 from quantscope.core.memory import Memory
-from quantscope.core.results import Finding, FloatNode, Run
+from quantscope.core.results.report import Finding, FloatNode, Run
 from quantscope.engines.base import Engine
 from quantscope.formats.native_writer import save_inputs
 from quantscope.metrics import Scorer

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from quantscope.analysis.sensitivity.ranking import rank_layers
 from quantscope.core.config.root import Config
-from quantscope.core.tuning_results import SENSITIVITY_FILE, Sensitivity
+from quantscope.core.results.tuning import SENSITIVITY_FILE, Sensitivity
 from quantscope.pipeline.study import open_study
 from quantscope.report.folder import staged
 from quantscope.report.save import write_json

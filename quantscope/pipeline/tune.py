@@ -16,9 +16,9 @@ from quantscope.core.config.root import Config, TuneGoal
 from quantscope.core.config.scheme import Scheme
 from quantscope.core.errors import InputError
 from quantscope.core.precision import Precision
+from quantscope.core.results.tuning import TUNED_CONFIG_FILE, TUNING_FILE, Step, Tuning
 from quantscope.core.sample import Sample
 from quantscope.core.shards import map_samples
-from quantscope.core.tuning_results import TUNED_CONFIG_FILE, TUNING_FILE, Step, Tuning
 from quantscope.data import Dataset
 from quantscope.engines.choose import open_engine
 from quantscope.metrics import Scorer

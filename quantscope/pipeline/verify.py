@@ -9,9 +9,9 @@ from quantscope.core.config.document import read_document
 from quantscope.core.config.signoff import Signoff
 from quantscope.core.errors import InputError
 from quantscope.core.files import file_sha256
-from quantscope.core.results import Report
-from quantscope.core.signoff_results import Digest
-from quantscope.core.verification import Check, Verification
+from quantscope.core.results.report import Report
+from quantscope.core.results.signoff import Digest
+from quantscope.core.results.verification import Check, Verification
 from quantscope.report.checksums import CHECKSUMS_FILE, Checksums, listing_sha256, values_sha256
 from quantscope.report.folder import staged
 from quantscope.report.result import ENCODINGS_FILE, REPORT_FILE, read_checksums, read_report, result_folder

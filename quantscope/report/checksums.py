@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 from quantscope.core.config.document import read_document
 from quantscope.core.files import file_sha256
-from quantscope.core.results import Record
-from quantscope.core.signoff_results import Digest
+from quantscope.core.results.record import Record
+from quantscope.core.results.signoff import Digest
 
 CHECKSUMS_FILE = "checksums.json"
 

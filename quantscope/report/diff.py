@@ -5,8 +5,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from quantscope.core.comparison_results import Change, Difference
 from quantscope.core.plain import printable
+from quantscope.core.results.difference import Change, Difference
 from quantscope.report.plain_text import markdown_table, markdown_text
 
 _HEADER = ("", "run", "what", "old", "new", "change")

@@ -6,7 +6,7 @@ In a deciding run, a failed rule is a failure and an inconclusive one an error: 
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from quantscope.core.results import Report, Run
+from quantscope.core.results.report import Report, Run
 from quantscope.report import wording
 from quantscope.report.plain_text import xml_text
 

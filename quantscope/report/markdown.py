@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from quantscope.core.results import Report
+from quantscope.core.results.report import Report
 from quantscope.report import scope, wording
 from quantscope.report.plain_text import markdown_code, markdown_table, markdown_text
 from quantscope.report.side_by_side import side_by_side

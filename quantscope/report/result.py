@@ -14,8 +14,9 @@ from pydantic import BaseModel, ValidationError
 from quantscope.core.arrays import Array
 from quantscope.core.errors import InputError
 from quantscope.core.files import file_sha256
-from quantscope.core.results import Record, Report
-from quantscope.core.tuning_results import SENSITIVITY_FILE, TUNING_FILE, Sensitivity, Tuning
+from quantscope.core.results.record import Record
+from quantscope.core.results.report import Report
+from quantscope.core.results.tuning import SENSITIVITY_FILE, TUNING_FILE, Sensitivity, Tuning
 from quantscope.report.checksums import CHECKSUMS_FILE, Checksums
 
 REPORT_FILE = "report.json"

@@ -14,7 +14,7 @@ import numpy as np
 
 from quantscope.core.files import file_sha256
 from quantscope.core.plain import printable
-from quantscope.core.results import Report, Row
+from quantscope.core.results.report import Report, Row
 from quantscope.core.shards import thread_count
 from quantscope.report.checksums import CHECKSUMS_FILE
 from quantscope.report.junit import junit_xml

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from quantscope.core.results import Report, Run
-from quantscope.core.trace_results import TraceSummary
+from quantscope.core.results.report import Report, Run
+from quantscope.core.results.trace import TraceSummary
 from quantscope.report.wording import counted
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from quantscope.core.results import Report, Row, Run
+from quantscope.core.results.report import Report, Row, Run
 from quantscope.metrics.signoff.tensor_rules import BROKEN
 
 

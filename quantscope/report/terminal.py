@@ -10,8 +10,8 @@ from rich.table import Table
 from rich.text import Text
 
 from quantscope.core.plain import printable
-from quantscope.core.results import Report, Row
-from quantscope.core.signoff_results import RuleResult
+from quantscope.core.results.report import Report, Row
+from quantscope.core.results.signoff import RuleResult
 from quantscope.metrics.signoff.tensor_rules import BROKEN
 from quantscope.report import scope, wording
 from quantscope.report.result import PAGE_FILE

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from quantscope.core.results.trace import MatchedBy
 from quantscope.core.trace import TraceEntry
-from quantscope.core.trace_results import MatchedBy
 from quantscope.traces.layouts import Layout
 
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from quantscope.core.errors import InputError, nearest
+from quantscope.core.results.trace import MatchedBy
 from quantscope.core.trace import Trace, TraceEntry
-from quantscope.core.trace_results import MatchedBy
 from quantscope.model.network import Network
 
 

@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from quantscope.core.arrays import Array, Feed
+from quantscope.core.results.trace import MatchedBy
 from quantscope.core.trace import Trace, TraceEntry
-from quantscope.core.trace_results import MatchedBy
 from quantscope.model.network import Network
 from quantscope.traces.forecast import Forecast
 from quantscope.traces.match import Match

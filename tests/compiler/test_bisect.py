@@ -6,7 +6,7 @@ import pytest
 import tiny
 
 import quantscope
-from quantscope.core.results import Finding
+from quantscope.core.results.report import Finding
 from quantscope.pipeline.importer_check import with_importer_check
 from quantscope.pipeline.study import open_study
 

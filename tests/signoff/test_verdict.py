@@ -4,8 +4,8 @@ from pydantic import ValidationError
 
 from quantscope import Finding, InputError
 from quantscope.core.config.signoff import Signoff
-from quantscope.core.results import Baseline
-from quantscope.core.signoff_results import TargetFacts
+from quantscope.core.results.report import Baseline
+from quantscope.core.results.signoff import TargetFacts
 from quantscope.metrics import Scoreboard
 from quantscope.metrics.signoff.paired import Paired
 

@@ -7,8 +7,8 @@ from quantscope.analysis.device.findings import is_only_dumped_wrong, may_be_a_f
 from quantscope.analysis.device.gaps import find_gaps
 from quantscope.analysis.device.rounding import describe_rules
 from quantscope.analysis.device.symptoms import listing
-from quantscope.core.results import Finding, Row
-from quantscope.core.trace_results import Cause
+from quantscope.core.results.report import Finding, Row
+from quantscope.core.results.trace import Cause
 from quantscope.traces.matching import NO_SCALE
 
 _NOTABLE_CLIPPING_PCT = 0.01

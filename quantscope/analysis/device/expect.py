@@ -9,9 +9,9 @@ import numpy as np
 from quantscope.analysis.device.rounding import best_rule, candidate_rules, operator_of, pooled
 from quantscope.core.arrays import Array, Feed
 from quantscope.core.encoding import Encoding
+from quantscope.core.results.trace import RoundingRule
 from quantscope.core.shards import map_shards
 from quantscope.core.trace import Tensor
-from quantscope.core.trace_results import RoundingRule
 from quantscope.formats.grids import as_codes
 from quantscope.model import operators
 from quantscope.quant.integer.layers import is_integer_layer

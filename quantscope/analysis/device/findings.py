@@ -7,7 +7,7 @@ import numpy as np
 from quantscope.analysis.device.diagnosis import Diagnosis
 from quantscope.analysis.device.symptoms import listing
 from quantscope.analysis.device.trial import Judgement
-from quantscope.core.results import Finding, Row
+from quantscope.core.results.report import Finding, Row
 from quantscope.traces.layouts import squeezed
 from quantscope.traces.matched import MatchedTrace
 

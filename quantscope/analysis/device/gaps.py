@@ -6,7 +6,7 @@ import numpy as np
 
 from quantscope.analysis.device.diagnosis import Diagnosis, coverage
 from quantscope.analysis.device.symptoms import listing
-from quantscope.core.results import Row
+from quantscope.core.results.report import Row
 from quantscope.traces.forecast import computes
 from quantscope.traces.layouts import layouts_between
 from quantscope.traces.matching import NO_FIT, NO_SCALE

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from quantscope.core.arithmetic import Arithmetic, Average, Operator, OperatorRule, Rounding
-from quantscope.core.trace_results import RoundingRule
+from quantscope.core.results.trace import RoundingRule
 from quantscope.model.layers import Layer
 
 # Where samples cannot tell rules apart, the first is named. `single` says least: one rounding, to the nearest.

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from quantscope.analysis.comparison import RunStatistics
 from quantscope.analysis.device.diagnosis import Diagnosis
 from quantscope.analysis.rows import encoding_fields, figures, row_names
-from quantscope.core.results import Row
+from quantscope.core.results.report import Row
 from quantscope.core.statistics import ErrorStatistics
 from quantscope.traces.layouts import Layout
 from quantscope.traces.matched import MatchedTrace

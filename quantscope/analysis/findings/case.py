@@ -12,7 +12,7 @@ from quantscope.analysis.comparison import RunStatistics
 from quantscope.core.arrays import Array
 from quantscope.core.config.scheme import Scheme
 from quantscope.core.distribution import Distribution
-from quantscope.core.results import FindingKind
+from quantscope.core.results.report import FindingKind
 from quantscope.core.sample import Sample
 from quantscope.model import operators
 from quantscope.model.layers import Layer

@@ -13,7 +13,7 @@ from quantscope.analysis.findings.nonfinite import failing_samples, nonfinite_su
 from quantscope.analysis.findings.registers import accumulator_findings, bias_finding
 from quantscope.analysis.findings.resolution import STARVED_STEPS, resolution_suspects
 from quantscope.analysis.findings.trial import THRESHOLDS_DB, Gain, Outcome, Trials, gains
-from quantscope.core.results import Finding, FindingKind
+from quantscope.core.results.report import Finding, FindingKind
 
 Severity: TypeAlias = Literal["error", "warning"]
 

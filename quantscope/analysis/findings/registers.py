@@ -10,7 +10,7 @@ from quantscope.analysis.findings.case import Case, Fix
 from quantscope.core.arrays import Array
 from quantscope.core.encoding import Encoding
 from quantscope.core.errors import InputError
-from quantscope.core.results import Finding
+from quantscope.core.results.report import Finding
 from quantscope.model import operators
 from quantscope.model.layers import Layer
 from quantscope.quant.plan import LayerPlan, Plan

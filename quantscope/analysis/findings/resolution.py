@@ -11,7 +11,7 @@ import numpy as np
 from quantscope.analysis.findings import fixes
 from quantscope.analysis.findings.case import Case, Fix, Suspect
 from quantscope.analysis.findings.weights import WeightFault, weight_faults
-from quantscope.core.results import FindingKind
+from quantscope.core.results.report import FindingKind
 from quantscope.model import operators
 from quantscope.model.layers import Layer
 from quantscope.model.patterns import is_square

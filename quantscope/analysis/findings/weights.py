@@ -6,7 +6,7 @@ import numpy as np
 
 from quantscope.analysis.findings.case import Case
 from quantscope.core.arrays import Array
-from quantscope.core.results import FindingKind
+from quantscope.core.results.report import FindingKind
 from quantscope.model.layers import Layer
 from quantscope.quant.kernel import input_axis, to_blocks
 from quantscope.quant.plan import LayerPlan

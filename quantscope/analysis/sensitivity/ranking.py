@@ -12,10 +12,10 @@ from quantscope.analysis.sensitivity.meter import Meter, engine_noise, judged_te
 from quantscope.analysis.sensitivity.probes import Probe
 from quantscope.core.arrays import Array
 from quantscope.core.errors import InputError
+from quantscope.core.results.tuning import LayerSensitivity, Sensitivity
 from quantscope.core.sample import Sample
 from quantscope.core.shards import map_samples
 from quantscope.core.statistics import decibels
-from quantscope.core.tuning_results import LayerSensitivity, Sensitivity
 from quantscope.engines.onnxruntime import OnnxRuntimeEngine
 from quantscope.model.network import Network
 from quantscope.model.runner import Runner, blaming

@@ -11,7 +11,7 @@ from quantscope.analysis.tuning.path import Point
 from quantscope.core.config.root import Config
 from quantscope.core.config.scheme import Scheme
 from quantscope.core.plain import printable
-from quantscope.core.tuning_results import TUNED_SCHEME
+from quantscope.core.results.tuning import TUNED_SCHEME
 
 _WIDTH = 118
 

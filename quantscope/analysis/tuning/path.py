@@ -11,7 +11,7 @@ from quantscope.analysis.tuning.folds import Fold
 from quantscope.analysis.tuning.goal import Gain, Goal, Score
 from quantscope.core.config.scheme import Scheme
 from quantscope.core.plain import printable
-from quantscope.core.tuning_results import Figures, Rejected
+from quantscope.core.results.tuning import Figures, Rejected
 from quantscope.quant import cost
 from quantscope.quant.plan import Plan
 from quantscope.quant.settings import LayerSettings

@@ -8,10 +8,10 @@ import numpy as np
 
 from quantscope.core.arrays import Array, Feed, Shape
 from quantscope.core.cache import warn_not_cached
-from quantscope.core.compile_results import BuildSummary
 from quantscope.core.config.compile import Compile
 from quantscope.core.encoding import FP16
-from quantscope.core.results import Arithmetic
+from quantscope.core.results.compilation import BuildSummary
+from quantscope.core.results.report import Arithmetic
 from quantscope.core.trace import Frame, Tensor
 from quantscope.engines.base import float_arithmetic
 from quantscope.engines.tvm.child import Child, shared_child

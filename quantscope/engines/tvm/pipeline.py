@@ -6,7 +6,7 @@ from functools import partial
 
 from tvm import relax
 
-from quantscope.core.compile_results import Origin
+from quantscope.core.results.compilation import Origin
 from quantscope.engines.tvm.machine import Machine
 from quantscope.engines.tvm.passes.body import Module
 from quantscope.engines.tvm.passes.decompose import decompose

@@ -11,10 +11,10 @@ import numpy as np
 from quantscope.core.arithmetic import Arithmetic
 from quantscope.core.arrays import Array
 from quantscope.core.cache import Cache
-from quantscope.core.compile_results import BuildSummary, Kernel, Step
 from quantscope.core.config.compile import Compile
 from quantscope.core.encoding import FP32
 from quantscope.core.precision import Precision
+from quantscope.core.results.compilation import BuildSummary, Kernel, Step
 from quantscope.core.shards import thread_count
 from quantscope.engines.watching import watched_tensors
 from quantscope.model.graph import Graph

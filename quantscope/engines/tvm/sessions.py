@@ -9,9 +9,9 @@ import tvm
 
 from quantscope.core.arrays import Array, Shape
 from quantscope.core.cache import Cache
-from quantscope.core.compile_results import BuildSummary
 from quantscope.core.config.compile import Compile
 from quantscope.core.heap import release_memory
+from quantscope.core.results.compilation import BuildSummary
 from quantscope.engines.tvm.audit import audit
 from quantscope.engines.tvm.executable import Executable
 from quantscope.engines.tvm.frontend.module import Imported, NotImportable, import_program

@@ -16,7 +16,7 @@ from functools import partial
 
 from quantscope.core.arrays import Array
 from quantscope.core.errors import InputError, nearest
-from quantscope.core.signoff_results import RuleResult, Verdict
+from quantscope.core.results.signoff import RuleResult, Verdict
 from quantscope.metrics import intervals
 from quantscope.metrics.intervals import Interval
 from quantscope.metrics.metric import Metric

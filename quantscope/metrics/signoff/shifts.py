@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from quantscope.core.arrays import Array
-from quantscope.core.signoff_results import ClassLoss, Flip, Shifts
+from quantscope.core.results.signoff import ClassLoss, Flip, Shifts
 from quantscope.metrics import detection, segmentation
 from quantscope.metrics.classification import LABEL, PREDICTED, Agreement, Classification
 from quantscope.metrics.metric import Metric, Table

@@ -5,8 +5,8 @@ from functools import partial
 
 from quantscope.core.config.signoff import ROW_LIMITS, SignoffRule
 from quantscope.core.outline import Selection
-from quantscope.core.results import Row
-from quantscope.core.signoff_results import Coverage, RuleResult
+from quantscope.core.results.report import Row
+from quantscope.core.results.signoff import Coverage, RuleResult
 
 BROKEN = {"nonfinite": "holds NaN or infinite values", "shape_mismatch": "has the wrong shape"}
 

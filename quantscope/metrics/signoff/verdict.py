@@ -6,9 +6,9 @@ from quantscope.core.arrays import Array
 from quantscope.core.config.signoff import Signoff, SignoffRule
 from quantscope.core.errors import InputError, nearest
 from quantscope.core.outline import Outline, Selection
-from quantscope.core.results import Report, Run
-from quantscope.core.signoff_results import Objection, RuleResult, worst_verdict
-from quantscope.core.trace_results import TraceSummary
+from quantscope.core.results.report import Report, Run
+from quantscope.core.results.signoff import Objection, RuleResult, worst_verdict
+from quantscope.core.results.trace import TraceSummary
 from quantscope.metrics.scoreboard import Scoreboard
 from quantscope.metrics.signoff.metric_rules import check_metric_limit, judge_metric
 from quantscope.metrics.signoff.paired import Paired, limited_to

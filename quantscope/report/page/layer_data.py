@@ -8,7 +8,7 @@ import numpy as np
 
 from quantscope.core.arrays import Array
 from quantscope.core.outline import Outline
-from quantscope.core.results import Row, Run
+from quantscope.core.results.report import Row, Run
 from quantscope.report.result import Result
 
 PLOT_BYTES = 7_000_000

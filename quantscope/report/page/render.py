@@ -11,8 +11,8 @@ import jinja2
 from markupsafe import Markup
 
 from quantscope.core.plain import printable
-from quantscope.core.signoff_results import Digest, RuleResult
-from quantscope.core.tuning_results import Tuning
+from quantscope.core.results.signoff import Digest, RuleResult
+from quantscope.core.results.tuning import Tuning
 from quantscope.report import scope, wording
 from quantscope.report.page.layer_data import layer_data
 from quantscope.report.result import Result

@@ -8,10 +8,10 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from quantscope.core.compile_results import Origin
 from quantscope.core.config.compile import Compile
 from quantscope.core.errors import InputError, nearest
 from quantscope.core.hooks import hook_file, load_hook, user_code
+from quantscope.core.results.compilation import Origin
 from quantscope.engines.tvm.machine import Machine
 from quantscope.engines.tvm.passes.body import Module
 from quantscope.engines.tvm.pipeline import TO_BYTECODE, Pass, build_passes

@@ -8,8 +8,8 @@ from typing import Literal
 import tvm_ffi
 from tvm import relax
 
-from quantscope.core.compile_results import BuildSummary, PassEffect, RemovedLayer
 from quantscope.core.errors import InputError, QuantscopeError
+from quantscope.core.results.compilation import BuildSummary, PassEffect, RemovedLayer
 from quantscope.engines.tvm.frontend.module import Imported, Slot
 from quantscope.engines.tvm.machine import Machine
 from quantscope.engines.tvm.passes.body import Expr, Module

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from quantscope.core.compile_results import CODE_GENERATION, IMPORT, OutputChange, PassEffect, Trial
 from quantscope.core.config.compile import Compile
 from quantscope.core.errors import EngineError
+from quantscope.core.results.compilation import CODE_GENERATION, IMPORT, OutputChange, PassEffect, Trial
 from quantscope.core.sample import Sample
 from quantscope.core.statistics import Powers, left_out
 from quantscope.engines.tvm.child import shared_child

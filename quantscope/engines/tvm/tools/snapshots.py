@@ -8,8 +8,8 @@ from tvm import tirx
 
 from quantscope.core.arrays import Shape
 from quantscope.core.cache import Cache
-from quantscope.core.compile_results import CODE_GENERATION, IMPORT, Kernel, PassEffect, Step
 from quantscope.core.config.compile import Compile
+from quantscope.core.results.compilation import CODE_GENERATION, IMPORT, Kernel, PassEffect, Step
 from quantscope.engines.tvm.codegen import link
 from quantscope.engines.tvm.frontend.module import Slot, import_program
 from quantscope.engines.tvm.machine import Machine

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from tqdm import tqdm
 
-from quantscope.core.compile_results import BuildSummary, Gap
+from quantscope.core.results.compilation import BuildSummary, Gap
 from quantscope.core.sample import Sample
 from quantscope.core.statistics import Powers
 from quantscope.core.target import Target

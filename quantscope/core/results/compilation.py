@@ -2,7 +2,7 @@
 
 from typing import Literal, TypeAlias
 
-from pydantic import BaseModel, ConfigDict
+from quantscope.core.results.record import Record
 
 IR_FOLDER = "ir"
 INDEX_FILE = "index.json"
@@ -15,11 +15,7 @@ CODE_GENERATION = "CodeGeneration"
 Origin: TypeAlias = Literal["scheme", "prerequisite", "optional", "required"]
 
 
-class _Record(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
-
-
-class PassEffect(_Record):
+class PassEffect(Record):
     """`number` is the pass's place in the build, from 1. `changed` is about the whole module."""
 
     number: int
@@ -28,7 +24,7 @@ class PassEffect(_Record):
     changed: bool
 
 
-class RemovedLayer(_Record):
+class RemovedLayer(Record):
     """An `emptied` layer has no operation left. A `bypassed` one no longer leads to the model's outputs."""
 
     name: str
@@ -37,7 +33,7 @@ class RemovedLayer(_Record):
     by: str
 
 
-class BuildSummary(_Record):
+class BuildSummary(Record):
     """What a scheme's own passes did. `fp16_layers` were planned in fp32, and now compute in fp16, at least in part."""
 
     passes: list[PassEffect] = []
@@ -55,7 +51,7 @@ class Step(PassEffect):
     diff: str | None = None
 
 
-class Kernel(_Record):
+class Kernel(Record):
     """One call of a compiled kernel. A `check` only looks for NaN, infinity or overflow."""
 
     name: str
@@ -64,7 +60,7 @@ class Kernel(_Record):
     nodes: list[str] = []
 
 
-class Compilation(_Record):
+class Compilation(Record):
     format: Literal["quantscope-ir"] = "quantscope-ir"
     version: Literal[1] = 1
     scheme: str
@@ -77,7 +73,7 @@ class Compilation(_Record):
     notes: list[str]
 
 
-class Gap(_Record):
+class Gap(Record):
     """A tensor that is not what its layer should give for the build's own inputs to that layer.
 
     The figures cover the samples on which it moved. The last two are None if a value is not finite or a shape is wrong.
@@ -93,7 +89,7 @@ class Gap(_Record):
     sqnr_db: float | None
 
 
-class Trial(_Record):
+class Trial(Record):
     """One build that was run."""
 
     build: str
@@ -101,14 +97,14 @@ class Trial(_Record):
     first_layer: str | None
 
 
-class OutputChange(_Record):
+class OutputChange(Record):
     """A model output after the pass against the same output before it. 300 dB means no change."""
 
     name: str
     sqnr_db: float | None
 
 
-class Mismatch(_Record):
+class Mismatch(Record):
     """In the form of a report's findings."""
 
     kind: Literal["compiler_mismatch"] = "compiler_mismatch"
@@ -117,7 +113,7 @@ class Mismatch(_Record):
     message: str
 
 
-class Bisection(_Record):
+class Bisection(Record):
     format: Literal["quantscope-bisect"] = "quantscope-bisect"
     version: Literal[1] = 1
     scheme: str

@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from quantscope.core.config.root import TuneGoal
-from quantscope.core.results import Record
+from quantscope.core.results.record import Record
 
 SENSITIVITY_FILE = "sensitivity.json"
 TUNING_FILE = "tuning.json"

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from quantscope.core.results import Record
+from quantscope.core.results.record import Record
 
 
 class Check(Record):

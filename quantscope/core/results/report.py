@@ -2,13 +2,12 @@
 
 from typing import Any, Literal, TypeAlias
 
-from pydantic import BaseModel, ConfigDict
-
-from quantscope.core.compile_results import BuildSummary
-from quantscope.core.metric_result import MetricResult
-from quantscope.core.signoff_results import Evidence, Objection, RuleResult, Shifts, TargetFacts, Verdict
+from quantscope.core.results.compilation import BuildSummary
+from quantscope.core.results.metric import MetricResult
+from quantscope.core.results.record import Record
+from quantscope.core.results.signoff import Evidence, Objection, RuleResult, Shifts, TargetFacts, Verdict
+from quantscope.core.results.trace import MatchedBy, TraceSummary
 from quantscope.core.statistics import Status
-from quantscope.core.trace_results import MatchedBy, TraceSummary
 
 Arithmetic: TypeAlias = Literal["integer", "simulated", "float"]
 FindingKind: TypeAlias = Literal[
@@ -26,10 +25,6 @@ FindingKind: TypeAlias = Literal[
     "input_mismatch",
     "compiler_mismatch",
 ]
-
-
-class Record(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
 
 class Row(Record):

@@ -2,22 +2,18 @@
 
 from typing import Literal, TypeAlias
 
-from pydantic import BaseModel, ConfigDict
+from quantscope.core.results.record import Record
 
 MatchedBy: TypeAlias = Literal["map", "name", "renaming", "value", "successors", "order"]
 Cause: TypeAlias = Literal["inputs", "device", "encodings", "quantization", "unknown"]
 
 
-class _Record(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
-
-
-class UnmatchedTensor(_Record):
+class UnmatchedTensor(Record):
     name: str
     reason: str
 
 
-class RoundingRule(_Record):
+class RoundingRule(Record):
     """The rule that best reproduces one operator's codes. `rule` is None where none comes close.
 
     `also_fits` are rules that these samples cannot tell from it.
@@ -29,7 +25,7 @@ class RoundingRule(_Record):
     mismatched_codes: dict[str, int]
 
 
-class TraceSummary(_Record):
+class TraceSummary(Record):
     """`coverage_pct` is the share of the model's computing layers whose output the trace holds."""
 
     format: str

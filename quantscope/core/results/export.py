@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal, TypeAlias
 
-from quantscope.core.results import Record
+from quantscope.core.results.record import Record
 
 ExportFormat: TypeAlias = Literal["qdq", "aimet", "tidl"]
 

@@ -3,9 +3,8 @@
 from collections.abc import Iterable
 from typing import Literal, TypeAlias
 
-from pydantic import BaseModel, ConfigDict
-
 from quantscope.core.config.signoff import RuleKind
+from quantscope.core.results.record import Record
 
 Verdict: TypeAlias = Literal["pass", "fail", "inconclusive"]
 
@@ -17,11 +16,7 @@ def worst_verdict(verdicts: Iterable[Verdict]) -> Verdict:
     return min(verdicts, key=WORST_FIRST.index, default="inconclusive")
 
 
-class _Record(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
-
-
-class Coverage(_Record):
+class Coverage(Record):
     """Of the tensors that a rule selects: those it checked, those the run lacks, and those without its figure."""
 
     selected: int
@@ -31,7 +26,7 @@ class Coverage(_Record):
     skipped: int
 
 
-class RuleResult(_Record):
+class RuleResult(Record):
     """One limit of one rule, on one run.
 
     `figure`, `interval` and `margin` are in the limit's own terms: a drop, a ratio, a value, or the worst tensor's.
@@ -54,7 +49,7 @@ class RuleResult(_Record):
     coverage: Coverage | None = None
 
 
-class Objection(_Record):
+class Objection(Record):
     """A reason why a run can do no better than `verdict`, whatever its rules say."""
 
     kind: Literal["nonfinite", "shape_mismatch", "device_fault", "input_mismatch", "near_chance", "simulated"]
@@ -62,7 +57,7 @@ class Objection(_Record):
     message: str
 
 
-class ClassLoss(_Record):
+class ClassLoss(Record):
     """`samples` counts those that hold the class."""
 
     id: int
@@ -72,7 +67,7 @@ class ClassLoss(_Record):
     value: float
 
 
-class Flip(_Record):
+class Flip(Record):
     """A sample whose top class changed. `predicted` is None where the run's output was not finite."""
 
     sample: int
@@ -82,7 +77,7 @@ class Flip(_Record):
     predicted: int | None
 
 
-class Shifts(_Record):
+class Shifts(Record):
     """Where a run's task results differ from the baseline's. `classes` and `flips` hold the worst few.
 
     `lost` and `gained` count the flips from right to wrong and back. They are None without labels.
@@ -97,7 +92,7 @@ class Shifts(_Record):
     class_names: dict[int, str] = {}
 
 
-class Digest(_Record):
+class Digest(Record):
     """The SHA-256 of a file. With `files`, `path` is a folder, and this is the SHA-256 of their sha256sum listing."""
 
     role: str
@@ -106,7 +101,7 @@ class Digest(_Record):
     files: int | None = None
 
 
-class Evidence(_Record):
+class Evidence(Record):
     """`config_sha256` is that of the report's own `config`, as compact JSON with sorted keys."""
 
     inputs: list[Digest]
@@ -114,7 +109,7 @@ class Evidence(_Record):
     encodings_sha256: str | None = None
 
 
-class TargetFacts(_Record):
+class TargetFacts(Record):
     """What a verdict and its reader need to know about the target's profile."""
 
     name: str
