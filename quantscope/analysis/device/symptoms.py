@@ -8,8 +8,8 @@ import numpy as np
 from quantscope.analysis.device.patterns import lacks_bias, own_bias
 from quantscope.analysis.device.probe import WHOLE_MARGIN, Allowance, Excess, Probe, find_excess
 from quantscope.analysis.device.residual import Pair, Residual
+from quantscope.core import names
 from quantscope.core.arrays import Array
-from quantscope.core.names import listing
 from quantscope.traces.power import power
 
 _LISTED = 8
@@ -20,7 +20,7 @@ _LEFT_OVER = 0.1
 
 
 def listing(items: Sequence[object]) -> str:
-    return listing(items, _LISTED)
+    return names.listing(items, _LISTED)
 
 
 def find_symptom(probe: Probe, residual: Residual, allowance: Allowance, excess: Excess) -> str | None:
