@@ -9,6 +9,8 @@ from quantscope.cli.outcome import print_report_hint
 from quantscope.core.plain import printable
 
 _SHOWN_LAYERS = 12
+# The last four columns, and all padding.
+_FIGURES_WIDTH = 50
 
 
 def sensitivity_command(
@@ -42,8 +44,9 @@ def _print(result: "quantscope.Sensitivity", output: Path | None) -> None:
     for heading in ("alone, dB", "share", "samples", "blame"):
         table.add_column(heading, justify="right", no_wrap=True)
     harmful = [layer for layer in result.layers if layer.status != "exact"]
+    room = console.width - _FIGURES_WIDTH - max((len(layer.op) for layer in harmful[:_SHOWN_LAYERS]), default=0)
     for layer in harmful[:_SHOWN_LAYERS]:
-        names = (Text(printable(_tail(layer.name, console.width - 54))), Text(printable(layer.op)))
+        names = (Text(printable(_tail(layer.name, room))), Text(printable(layer.op)))
         table.add_row(*names, _decibels(layer.sqnr_db), f"{layer.noise_share:.1%}", str(layer.samples), layer.blame)
     if rest := harmful[_SHOWN_LAYERS:]:
         table.add_row(f"{len(rest)} more", "", "", f"{sum(layer.noise_share for layer in rest):.1%}")
@@ -61,7 +64,7 @@ def _print(result: "quantscope.Sensitivity", output: Path | None) -> None:
 
 def _tail(name: str, room: int) -> str:
     """The end of a long name says more than its start."""
-    room = max(room, 20)
+    room = max(room, 10)
     return name if len(name) <= room else f"...{name[3 - room :]}"
 
 

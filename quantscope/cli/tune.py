@@ -48,6 +48,6 @@ def _print(result: "quantscope.Tuning", output: Path | None) -> None:
     for line in (result.method, *(f"Warning: {warning}" for warning in result.warnings), tuning_verdict(result)):
         typer.echo(printable(line))
     if output:
-        path = shlex.quote(str(output / TUNED_CONFIG_FILE))
-        typer.echo(printable(f"To measure it on the evaluation set: quantscope eval {path}"))
+        path, folder = (shlex.quote(str(one)) for one in (output / TUNED_CONFIG_FILE, output))
+        typer.echo(printable(f"To measure it on the evaluation set: quantscope eval {path} --output {folder}"))
         print_report_hint(output)

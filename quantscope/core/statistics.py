@@ -44,9 +44,13 @@ def left_out(reference: Array, mask_level: float | None) -> Array | None:
     A mask stands apart. If values lie around the level itself, those below it are real too.
     """
     excluded = ~np.isfinite(reference)
-    if mask_level is not None and not ((reference > 1.25 * mask_level) & (reference < 0.5 * mask_level)).any():
+    if mask_level is not None and _stands_apart(mask_level, reference):
         excluded |= reference <= mask_level
     return excluded if excluded.any() else None
+
+
+def _stands_apart(mask_level: float, reference: Array) -> bool:
+    return not ((reference > 1.25 * mask_level) & (reference < 0.5 * mask_level)).any()
 
 
 @dataclass(frozen=True)
@@ -143,6 +147,8 @@ class ErrorStatistics:
         self, reference: Array, tensor: Tensor, tolerance: Tolerance, axis: int | None, mask_level: float | None
     ) -> None:
         encoding = tensor.encoding or plain_encoding(tensor.codes.dtype)
+        if mask_level is not None and not _stands_apart(mask_level, reference):  # which one block cannot tell
+            mask_level = None
         shape, layout = reference.shape, channel_layout(reference.shape, axis)
         reference, codes = reference.reshape(layout), tensor.codes.reshape(layout)
         scale, zero_point = (

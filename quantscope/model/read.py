@@ -50,6 +50,14 @@ def read_graph(path: Path) -> tuple[Graph, tuple[Path, ...]]:
     return replace(graph, opsets={"": OLDEST_OPSET, **graph.opsets}).pruned(), tuple(files)
 
 
+def model_files(path: Path) -> tuple[Path, ...]:
+    """The file itself, and those that hold its external data."""
+    try:
+        return read_graph(path)[1]
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+
+
 def _named_after_calls(graph: Graph, calls: Sequence[onnx.NodeProto]) -> Graph:
     """A node from a local function is `call/node`, where the inliner has numbered it `node__1`."""
     renamed: dict[Node, Node] = {}

@@ -85,6 +85,11 @@ def _open_device(study: Study, source: TraceSource) -> Device:
             f"({reasons or f'wrong shapes: {listing(misshapen)}'}). "
             "Check that the model and the inputs are the device's, or name the tensors with `map`."
         )
+    if matched.matches.keys() <= {spec.name for spec in study.network.graph.inputs}:
+        raise InputError(
+            f"{source.path} holds the model's inputs and no layer's output, so there is nothing to judge. "
+            "If the dump is in a subfolder, give that; else name its tensors with `map`."
+        )
     return Device(source, dataset, matched, *_scorer(study, dataset, matched))
 
 

@@ -22,14 +22,14 @@ _LISTED_FILES = 4
 
 def hash_inputs(study: Study, output: Path | None) -> tuple[list[Digest], Checksums]:
     """Files in `output` are results, even inside a trace's folder."""
-    config, hashes, calibration = study.config, study.recall.hashes, study.splits.calibration
+    hashes, calibration = study.recall.hashes, study.splits.calibration
     files = {
         "model": list(study.subject.model.files),
         "baseline": list(study.subject.reference_files),
         "data.eval": study.splits.eval.files(),
         "data.calibration": [] if calibration is None else calibration.files(),
     }
-    for role, path in _named_paths(config):
+    for role, path in _named_paths(study):
         inside = _files_in(path, output) if path.is_dir() else [path]
         files.setdefault(role, []).extend(inside)
     digests, listings = _digests(files, hashes)
@@ -75,8 +75,9 @@ def _digests(files: Mapping[str, list[Path]], hashes: FileHashes) -> tuple[list[
     return digests, listings
 
 
-def _named_paths(config: Config) -> Iterator[tuple[str, Path]]:
+def _named_paths(study: Study) -> Iterator[tuple[str, Path]]:
     """Files and folders that the config names beside the models and the data, each with its key."""
+    config = study.config
     if config.target not in builtin_targets():
         yield "target", Path(config.target)
     if config.postprocess:
@@ -85,8 +86,7 @@ def _named_paths(config: Config) -> Iterator[tuple[str, Path]]:
     for name, scheme in config.schemes.items():
         if scheme.compile:
             yield from ((f"schemes.{name}.compile", file) for file in scheme.compile.files)
-        if scheme.encodings and scheme.encodings != "model":
-            yield f"schemes.{name}.encodings", Path(scheme.encodings)
+        yield from ((f"schemes.{name}.encodings", file) for file in study.recall.encodings_files(scheme))
     for key, value in config.model_dump(exclude={"model", "baseline", "data", "output", "cache"}).items():
         yield from _paths_in(value, key)
 

@@ -11,7 +11,7 @@ from quantscope.core.results.export import Export, ExportFormat, RuntimeCheck
 from quantscope.formats.aimet_writer import encodings_text
 from quantscope.formats.tidl_writer import options_text
 from quantscope.model.graph import Graph
-from quantscope.pipeline.export_check import check_in_plain_runtime, matches_analysis
+from quantscope.pipeline.export_check import check_in_plain_runtime
 from quantscope.pipeline.study import Study, open_study
 from quantscope.quant.export.aimet import named_encodings
 from quantscope.quant.export.onnx_file import save_graph
@@ -45,7 +45,7 @@ def run_export(
         else:
             written = _write_tidl(study, plan, study.resolve(name, scheme), folder)
         files = [output / file for file in written.files]
-        _refuse_to_replace_inputs(study, scheme.encodings, files)
+        _refuse_to_replace_inputs([*study.subject.files, *study.recall.encodings_files(scheme)], files)
     return Export(
         format=to,
         scheme=name,
@@ -57,8 +57,7 @@ def run_export(
     )
 
 
-def _refuse_to_replace_inputs(study: Study, encodings: str | None, files: list[Path]) -> None:
-    inputs = [*study.subject.model.files, *(Path(one) for one in (study.config.baseline, encodings) if one)]
+def _refuse_to_replace_inputs(inputs: list[Path], files: list[Path]) -> None:
     for file in files:
         if file.exists() and any(other.exists() and file.samefile(other) for other in inputs):
             raise InputError(f"{file} is an input of this config, and would be replaced. Choose another --output.")
@@ -76,7 +75,7 @@ def _save(study: Study, plan: Plan, graph: Graph, path: Path) -> _Written:
 def _write_qdq(study: Study, plan: Plan, native: bool, folder: Path) -> _Written:
     path = folder / "model_qdq.onnx"
     written = _save(study, plan, qdq_graph(plan, native), path)
-    written.check = check = check_in_plain_runtime(study, plan, path)
+    written.check, matches_analysis = check_in_plain_runtime(study, plan, path)
     remedy = "Create the session with graph_optimization_level = ORT_DISABLE_ALL to get the analyzed results."
     if native:
         written.warnings.append(
@@ -88,7 +87,7 @@ def _write_qdq(study: Study, plan: Plan, native: bool, folder: Path) -> _Written
             "8-bit codes are stored as uint8, with the same real values, so that no onnxruntime kernel saturates. "
             "For a tool that needs int8, add --native."
         )
-    if not matches_analysis(check):
+    if not matches_analysis:
         written.warnings.append(
             f"With its default optimizations, this onnxruntime does not match the analysis. {remedy}"
         )

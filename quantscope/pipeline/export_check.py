@@ -1,5 +1,6 @@
 """Runs an exported file as a user would, in onnxruntime with its defaults, beside the simulation."""
 
+import math
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
@@ -11,22 +12,33 @@ from quantscope.core.errors import EngineError
 from quantscope.core.results.export import RuntimeCheck
 from quantscope.core.sample import Sample
 from quantscope.engines.onnxruntime import OnnxRuntimeEngine
-from quantscope.pipeline.spot_check import CHECKED_SAMPLES, TOLERATED_DB, form_of, lead_db, worst_output_db
+from quantscope.pipeline.spot_check import (
+    CHECKED_SAMPLES,
+    TOLERATED_DB,
+    Figures,
+    form_of,
+    leads_db,
+    output_figures,
+    real_outputs,
+)
 from quantscope.pipeline.study import Study
 from quantscope.quant.plan import Plan
 
 
-def check_in_plain_runtime(study: Study, plan: Plan, path: Path) -> RuntimeCheck:
+def check_in_plain_runtime(study: Study, plan: Plan, path: Path) -> tuple[RuntimeCheck, bool]:
+    """The worst output's figures, and whether every output matches the simulation's."""
     samples = study.prepared(study.splits.eval.take(CHECKED_SAMPLES))[:]
     # Run first, so that its session is gone before the other two load.
     results = iter(_run_plainly(path, study.network.graph.outputs, samples))
     with closing(OnnxRuntimeEngine(plan)) as engine:
-        simulated, plain = worst_output_db(study.subject, samples, [form_of(engine), lambda _: next(results)])
-    return RuntimeCheck(samples=len(samples), simulated_sqnr_db=simulated, plain_sqnr_db=plain)
+        forms = [form_of(engine), lambda _: next(results)]
+        simulated, plain = output_figures(study.subject, samples, real_outputs(study.subject), forms)
+    check = RuntimeCheck(samples=len(samples), simulated_sqnr_db=_worst(simulated), plain_sqnr_db=_worst(plain))
+    return check, all(abs(lead) <= TOLERATED_DB for lead in leads_db(simulated, plain).values())
 
 
-def matches_analysis(check: RuntimeCheck) -> bool:
-    return abs(lead_db(check.simulated_sqnr_db, check.plain_sqnr_db)) <= TOLERATED_DB
+def _worst(figures: Figures) -> float | None:
+    return min(figures.values(), key=lambda figure: -math.inf if figure is None else figure, default=None)
 
 
 def _run_plainly(path: Path, outputs: Sequence[str], samples: Sequence[Sample]) -> list[dict[str, Array]]:

@@ -16,6 +16,8 @@ from quantscope.core.memory import Memory, environment, fingerprint
 from quantscope.core.shards import has_cluster
 from quantscope.core.target import Target
 from quantscope.data import Dataset, Splits
+from quantscope.formats.encodings import is_onnx
+from quantscope.model.read import model_files
 
 _SETTINGS_WITHOUT_EFFECT = ("QUANTSCOPE_THREADS", "QUANTSCOPE_DEBUG", "QUANTSCOPE_TESTDATA")
 
@@ -24,14 +26,15 @@ class Recall:
     """The places in the cache for one config. Ask for them after its hooks have run once, so that their files count."""
 
     def __init__(
-        self, config: Config, target: Target, model_files: Sequence[Path], splits: Splits, hashes: FileHashes
+        self, config: Config, target: Target, subject_files: Sequence[Path], splits: Splits, hashes: FileHashes
     ) -> None:
         self._config = config
         self._target = target
-        self._model_files = model_files
+        self._subject_files = subject_files
         self._splits = splits
         self.hashes = hashes
         self._store = Cache.named("results") if config.cache else None
+        self._encodings_files: dict[Path, tuple[Path, ...]] = {}
 
     @cached_property
     def calibration(self) -> Memory:
@@ -56,9 +59,17 @@ class Recall:
         # A compiler pass of the user's runs in another process, where the files that it reads go unseen.
         if not (self.baseline and self.calibration) or ".py:" in str(scheme.model_dump().get("compile")):
             return Memory()
-        encodings = self.hashes[Path(scheme.encodings)] if scheme.encodings not in (None, "model") else None
+        encodings = [self.hashes[path] for path in self.encodings_files(scheme)]
         settings = (scheme.model_dump_json(), config.engine, config.compare.model_dump_json(), config.seed)
         return self.baseline.given(self.calibration.key, settings, encodings).requiring(*self.calibration.conditions)
+
+    def encodings_files(self, scheme: Scheme) -> tuple[Path, ...]:
+        """A QDQ model may keep its codes and scales in further files."""
+        if scheme.encodings is None or scheme.encodings == "model":
+            return ()
+        if (path := Path(scheme.encodings)) not in self._encodings_files:
+            self._encodings_files[path] = model_files(path) if is_onnx(path) else (path,)
+        return self._encodings_files[path]
 
     def tidy(self) -> None:
         if self._store:
@@ -72,7 +83,7 @@ class Recall:
             return Memory()
         variables = {key: value for key, value in sorted(os.environ.items()) if key.startswith("QUANTSCOPE_")}
         return Memory(self._store, environment(), (self.hashes.unchanged,)).given(
-            [self.hashes[path] for path in self._model_files],
+            [self.hashes[path] for path in self._subject_files],
             self._config.model.shapes,
             self._target.model_dump_json(),
             {key: value for key, value in variables.items() if key not in _SETTINGS_WITHOUT_EFFECT},

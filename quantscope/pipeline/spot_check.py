@@ -19,16 +19,18 @@ _FLOAT_NOISE_DB = 90.0
 
 # From a prepared sample's inputs to the model's outputs, as real values.
 Form: TypeAlias = Callable[[Feed], Mapping[str, Array]]
+# SQNR by output. None where it is not finite or has another shape.
+Figures: TypeAlias = dict[str, float | None]
 
 
 def form_of(engine: Engine) -> Form:
     return lambda feed: {name: tensor.as_operand() for name, tensor in engine.run(feed, traced=False).tensors.items()}
 
 
-def worst_output_db(subject: Subject, samples: Iterable[Sample], forms: Sequence[Form]) -> list[float | None]:
-    """For each form. None if an output of it is not finite or has another shape, or if no output has an SQNR."""
-    network = subject.network
-    names = real_outputs(subject)
+def output_figures(
+    subject: Subject, samples: Iterable[Sample], names: Sequence[str], forms: Sequence[Form]
+) -> list[Figures]:
+    """For each form. An output that is always zero in the baseline has no SQNR, and is left out."""
     sums = [{name: Powers() for name in names} for _ in forms]
     with closing(subject.baseline()) as baseline:
         for sample in samples:
@@ -36,9 +38,10 @@ def worst_output_db(subject: Subject, samples: Iterable[Sample], forms: Sequence
             for form, powers in zip(forms, sums, strict=True):
                 outputs = form(sample.inputs)
                 for name in names:
-                    excluded = left_out(reference[name], network.mask_levels.get(name))
+                    excluded = left_out(reference[name], subject.network.mask_levels.get(name))
                     powers[name].update(reference[name], outputs[name], excluded)
-    return [_worst(powers.values()) for powers in sums]
+    judged = [name for name in names if any(powers[name].signal for powers in sums)]
+    return [{name: powers[name].sqnr_db for name in judged} for powers in sums]
 
 
 def real_outputs(subject: Subject) -> list[str]:
@@ -48,12 +51,10 @@ def real_outputs(subject: Subject) -> list[str]:
     return [name for name in outputs if network.dtypes[name].kind == "f"]
 
 
-def lead_db(first: float | None, second: float | None) -> float:
-    """How much better the first figure is. Any figure is infinitely better than none."""
-    ours, theirs = (-math.inf if figure is None else min(figure, _FLOAT_NOISE_DB) for figure in (first, second))
-    return 0.0 if ours == theirs else ours - theirs
-
-
-def _worst(outputs: Iterable[Powers]) -> float | None:
-    figures = [powers.sqnr_db for powers in outputs if powers.signal or math.isnan(powers.noise)]
-    return None if None in figures else min((figure for figure in figures if figure is not None), default=None)
+def leads_db(first: Figures, second: Figures) -> dict[str, float]:
+    """How much better each output is in the first. Any figure is infinitely better than none."""
+    leads = {}
+    for name in first:
+        ours, theirs = (-math.inf if one is None else min(one, _FLOAT_NOISE_DB) for one in (first[name], second[name]))
+        leads[name] = 0.0 if ours == theirs else ours - theirs
+    return leads

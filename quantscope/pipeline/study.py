@@ -21,7 +21,6 @@ from quantscope.model.passes.qdq import Recorded
 from quantscope.pipeline.engine_choice import EngineChoice
 from quantscope.pipeline.import_check import check_against_file
 from quantscope.pipeline.recall import Recall
-from quantscope.pipeline.spot_check import CHECKED_SAMPLES
 from quantscope.pipeline.subject import Subject, open_subject
 from quantscope.quant.imported import apply_tidl_options, import_encodings
 from quantscope.quant.plan import Plan
@@ -150,7 +149,7 @@ class Study:
     def _import(self, path: Path) -> tuple[Recorded, tuple[str, ...]]:
         recorded, notes = import_encodings(path, self.subject.model, self.network, self.target)
         if is_onnx(path) and recorded is not self.subject.model.recorded:
-            samples = self.prepared(self.splits.eval.take(CHECKED_SAMPLES))
+            samples = self.prepared(self.splits.eval)
             notes += check_against_file(path, recorded, self.subject, self.target, samples)
         return recorded, tuple(notes)
 

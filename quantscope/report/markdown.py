@@ -30,6 +30,8 @@ def summary_markdown(report: Report) -> str:
     ]
     if gaps := scope.not_checked(report):
         parts += ["### Not checked", _bullets(statement.sentence for statement in gaps)]
+    if rest := [f"{name}: {note}" for name, run in report.runs.items() if not run.trace for note in run.notes]:
+        parts += ["### Notes", _bullets(rest)]
     if report.evidence:
         model, config = report.evidence.inputs[0].sha256, report.evidence.config_sha256
         parts.append(f"SHA-256: model {markdown_code(model[:16])}, config {markdown_code(config[:16])}.")

@@ -109,6 +109,14 @@ def test_a_mask_constant_does_not_count_as_signal():
     assert (statistics.sqnr_db, statistics.masked, statistics.percent(statistics.within)) == (0, 2, 0)
 
 
+def test_whether_low_values_are_a_mask_is_decided_for_the_whole_tensor():
+    reference = np.ones(2**18, np.float32)
+    reference[[0, -1]] = -5000, -9000
+    values = np.append(reference[:-1], 0)
+    statistics = measure(reference, plain(values), mask_level=-5000)
+    assert (statistics.sqnr_db, statistics.masked) == (pytest.approx(sqnr(reference, values)), 0)
+
+
 def test_fp16_clips_what_it_cannot_hold():
     reference = np.float32([1, 7e4])
     assert measure(reference, Tensor(FP16.quantize(reference), FP16)).clipped == 1

@@ -155,3 +155,11 @@ def test_an_output_is_what_tidl_s_last_conversion_gives(tmp_path, factor, precis
     run = compared(model, lambda folder, _: folder, dump)
     assert (run.outputs[0].sqnr_db, run.outputs[0].precision) == (output_sqnr(model, final), precision)
     assert blamed(run) == [("device_fault", "fc")] * (factor != 1)
+
+
+def test_a_folder_with_only_the_inputs_is_no_trace(tmp_path):
+    model = cnn(tmp_path)
+    (tmp_path / "parent").mkdir()
+    np.savez(tmp_path / "parent/inputs.npz", x=IMAGES[:1])
+    with pytest.raises(quantscope.InputError, match="holds the model's inputs and no layer's output"):
+        quantscope.compare(model, tmp_path / "parent", inputs=tmp_path / "parent/inputs.npz")

@@ -375,8 +375,9 @@ def test_a_batch_norms_offset_is_not_taken_for_the_folded_bias(tmp_path):
     assert output_sqnr(model, file) == pytest.approx(sqnr_in_onnxruntime(model, file), abs=0.5)
 
 
-def run_with(model, file, count=16):
-    return quantscope.evaluate(config_for(model, {"x": X[:count]}, {"run": {"encodings": str(file)}})).runs["run"]
+def run_with(model, file, x=X, output=None, **keys):
+    config = config_for(model, {"x": x}, {"run": {"encodings": str(file)}}, **keys)
+    return quantscope.evaluate(config, output=output).runs["run"]
 
 
 @pytest.mark.parametrize(
@@ -389,7 +390,7 @@ def run_with(model, file, count=16):
 )
 def test_a_file_that_is_much_worse_than_its_encodings_is_refused_with_its_own_figure(tmp_path, plain, file):
     model, file = model_and_file(tmp_path, plain, f"{file}  y = QDQ(r, fine)")
-    with pytest.raises(InputError, match=f"itself has an output SQNR of {sqnr_in_onnxruntime(model, file):.1f} dB"):
+    with pytest.raises(InputError, match=f"'y' has {sqnr_in_onnxruntime(model, file):.1f} dB in qdq.onnx itself"):
         run_with(model, file)
 
 
@@ -398,6 +399,49 @@ def test_a_file_that_is_somewhat_worse_gets_a_note_and_a_faithful_one_none(tmp_p
     plain = "a = Conv(x, w)  y = LeakyRelu<alpha = 0.1>(a)"
     assert "itself" not in " ".join(run_with(*model_and_file(tmp_path, plain, body.format(0.1))).notes)
     model, file = model_and_file(tmp_path, plain, body.format(0.1006))
-    run, own = run_with(model, file), sqnr_in_onnxruntime(model, file)
+    run, own = run_with(model, file, output=tmp_path / "out"), sqnr_in_onnxruntime(model, file)
     assert 2 < run.outputs[0].sqnr_db - own < 6
-    assert f"itself has an output SQNR of {own:.1f} dB" in " ".join(run.notes)
+    assert f"has {own:.1f} dB in qdq.onnx itself" in (tmp_path / "out/summary.md").read_text().replace("\\", "")
+
+
+def leaky(folder, file, alpha, shape, is_quantized, outputs="y"):
+    """`y` follows a LeakyRelu. The output `z` is ruined by its grid, whatever that does."""
+    rounding = "{0}_q = QuantizeLinear({0}, {2}, zero) {1} = DequantizeLinear({0}_q, {2}, zero)"
+    if not is_quantized:
+        rounding = "{1} = Identity({0})"
+    body = f"r = LeakyRelu<alpha = {alpha}>(x) {rounding.format('r', 'y', 'fine')}"
+    if "z" in outputs:
+        body += f" t = Tanh(x) {rounding.format('t', 'z', 'coarse')}"
+    declared = ", ".join(f"float{shape} {name}" for name in outputs)
+    text = f"g (float{shape} x) => ({declared}) {{ {body} }}"
+    return save_model(folder, text, 21, file, fine=0.04, coarse=4.0, zero=np.int8(0))
+
+
+@pytest.mark.parametrize(("size", "ours", "theirs"), [(32, "yz", "yz"), (32, "yz", "y"), (1, "y", "y")])
+def test_a_gap_shows_beside_a_worse_output_and_on_an_output_of_one_value(tmp_path, size, ours, theirs):
+    model = leaky(tmp_path, "model.onnx", 0.1, f"[N, {size}]", False, ours)
+    file = leaky(tmp_path, "qdq.onnx", 0.145, f"[N, {size}]", True, theirs)
+    x = normal(200, size)
+    right = leaky(tmp_path, "right.onnx", 0.1, f"[N, {size}]", True, theirs)
+    assert run_with(model, right, x).outputs[0].sqnr_db > 30
+    with pytest.raises(InputError, match=r"output 'y' has .* in qdq\.onnx itself"):
+        run_with(model, file, x)
+
+
+def test_a_files_external_data_is_hashed_for_the_cache_and_for_verify(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    model, file = model_and_file(tmp_path, "y = Conv(x, w)", "a = Conv(x, w)  y = QDQ(a, fine)")
+
+    def save_with_scale(scale):
+        proto = onnx.load(file)
+        (tensor,) = (one for one in proto.graph.initializer if one.name == "fine")
+        tensor.CopyFrom(onnx.numpy_helper.from_array(np.float32(scale), "fine"))
+        (tmp_path / "q.data").unlink(missing_ok=True)
+        onnx.save(proto, tmp_path / "q.onnx", save_as_external_data=True, location="q.data", size_threshold=0)
+        return (tmp_path / "q.onnx").read_bytes()
+
+    before = save_with_scale(0.04)
+    run_with(model, tmp_path / "q.onnx", output=tmp_path / "out", cache=True)
+    assert save_with_scale(0.5) == before
+    assert not quantscope.verify(tmp_path / "out").ok
+    assert run_with(model, tmp_path / "q.onnx", cache=True).outputs[0].scale == 0.5

@@ -80,6 +80,8 @@ _PURPOSES: Mapping[str, str] = {
 def _outcome(point: Point, key: str | None = None) -> str:
     gain = f"{point.gain.db:+.1f} dB"
     if key is None:
+        if point.gain.db < 0:
+            gain += " on the search's samples, but needed by the other samples or a later step"
         return f"{gain}, at cost {point.figures.cost:.3f}"
     aside = point.change.description.partition(" (")[2]
     return f"{_PURPOSES[key]}: {gain}" + (f" ({aside}" if aside else "")

@@ -110,7 +110,7 @@ def _describe(problem: ErrorDetails, location: Location, schema: type[BaseModel]
         return f"unknown key {dotted!r}.{advice if known else ' Remove it.'}"
     if kind == "missing" and isinstance(problem["loc"][-1], str):
         return f"{prefix}the key {problem['loc'][-1]!r} is missing. Add it."
-    if kind == "missing":
+    if kind in ("missing", "too_short"):
         return f"{prefix}this list is too short."
     if kind == "value_error":
         return f"{prefix}{problem['msg'].removeprefix('Value error, ').rstrip('.')}."
