@@ -2,6 +2,7 @@
 
 import io
 import math
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -82,7 +83,10 @@ def raw_file(path: Path, dtype: DTypeLike, shape: Shape | None) -> Stored:
 
 def npy_array(origin: str, head: IO[bytes], size: int, fetch: Callable[[], bytes]) -> Stored:
     """An array in .npy form, wherever it lies. `head` is a stream at its start, and `fetch` gives all `size` bytes."""
-    shape, is_fortran_order, dtype = read_header(head, origin)
+    # numpy warns of old spellings in a header that it still reads. Not in `read_header`: data sets call that from
+    # several threads, where one could leave this filter in place for good.
+    with warnings.catch_warnings(action="ignore"):
+        shape, is_fortran_order, dtype = read_header(head, origin)
     if dtype.kind not in "biuf" or dtype.itemsize > 8:
         held = "pickled objects, which are never loaded" if dtype.hasobject else f"the type {dtype}"
         raise InputError(f"{origin} holds {held}. Save one array of integers or floats for each tensor.")
