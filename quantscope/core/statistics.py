@@ -39,18 +39,22 @@ def decibels(signal: float, noise: float) -> float | None:
 
 
 def left_out(reference: Array, mask_level: float | None) -> Array | None:
-    """Where the baseline is not finite or holds a mask constant; None if that is nowhere.
+    """Where the baseline is not finite or holds a mask constant; None if that is nowhere."""
+    return _excluded(reference, _level_in(reference, mask_level))
 
-    A mask stands apart. If values lie around the level itself, those below it are real too.
-    """
-    excluded = ~np.isfinite(reference)
-    if mask_level is not None and _stands_apart(mask_level, reference):
-        excluded |= reference <= mask_level
+
+def _level_in(tensor: Array, mask_level: float | None) -> float | None:
+    """A mask stands apart. If values lie around the level itself, those below it are real too, and there is none."""
+    if mask_level is None or ((tensor > 1.25 * mask_level) & (tensor < 0.5 * mask_level)).any():
+        return None
+    return mask_level
+
+
+def _excluded(values: Array, mask_level: float | None) -> Array | None:
+    excluded = ~np.isfinite(values)
+    if mask_level is not None:
+        excluded |= values <= mask_level
     return excluded if excluded.any() else None
-
-
-def _stands_apart(mask_level: float, reference: Array) -> bool:
-    return not ((reference > 1.25 * mask_level) & (reference < 0.5 * mask_level)).any()
 
 
 @dataclass(frozen=True)
@@ -147,8 +151,7 @@ class ErrorStatistics:
         self, reference: Array, tensor: Tensor, tolerance: Tolerance, axis: int | None, mask_level: float | None
     ) -> None:
         encoding = tensor.encoding or plain_encoding(tensor.codes.dtype)
-        if mask_level is not None and not _stands_apart(mask_level, reference):  # which one block cannot tell
-            mask_level = None
+        mask_level = _level_in(reference, mask_level)  # which one block cannot tell
         shape, layout = reference.shape, channel_layout(reference.shape, axis)
         reference, codes = reference.reshape(layout), tensor.codes.reshape(layout)
         scale, zero_point = (
@@ -184,7 +187,7 @@ class ErrorStatistics:
         signal, masked = channel_squares(r), 0
         # A finite sum has no term that is not finite, which saves looking at each.
         may_exclude = mask_level is not None or not math.isfinite(signal.sum())
-        if may_exclude and (excluded := left_out(reference, mask_level)) is not None:
+        if may_exclude and (excluded := _excluded(reference, mask_level)) is not None:
             # Zero against zero adds to no sum, and is taken off the counts below.
             r[excluded] = x[excluded] = 0
             signal, masked = channel_squares(r), int(np.count_nonzero(excluded))
