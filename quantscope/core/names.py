@@ -17,3 +17,7 @@ def first_repeated(names: Iterable[str]) -> str | None:
 def listing(names: Sequence[object], limit: int = 3) -> str:
     more = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(map(str, names[:limit])) + more
+
+
+def quoted(names: list[str]) -> str:
+    return listing([repr(name) for name in names])

@@ -14,12 +14,11 @@ from quantscope.core.memory import Memory, RememberedSamples
 from quantscope.core.sample import Sample
 from quantscope.core.target import Target, load_target
 from quantscope.data import Dataset, Splits, open_splits
-from quantscope.formats.encodings import is_onnx
 from quantscope.model.load import Model, load_model
 from quantscope.model.network import Network
 from quantscope.model.passes.qdq import Recorded
+from quantscope.pipeline.encodings_check import check_against_file
 from quantscope.pipeline.engine_choice import EngineChoice
-from quantscope.pipeline.import_check import check_against_file
 from quantscope.pipeline.recall import Recall
 from quantscope.pipeline.subject import Subject, open_subject
 from quantscope.quant.imported import apply_tidl_options, import_encodings
@@ -147,10 +146,10 @@ class Study:
         return self.subject.model.recorded, ()
 
     def _import(self, path: Path) -> tuple[Recorded, tuple[str, ...]]:
-        recorded, notes = import_encodings(path, self.subject.model, self.network, self.target)
-        if is_onnx(path) and recorded is not self.subject.model.recorded:
+        recorded, notes, file = import_encodings(path, self.subject.model, self.network, self.target)
+        if file:
             samples = self.prepared(self.splits.eval)
-            notes += check_against_file(path, recorded, self.subject, self.target, samples)
+            notes += check_against_file(path, file, recorded, self.subject, self.target, samples)
         return recorded, tuple(notes)
 
 

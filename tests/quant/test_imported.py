@@ -26,7 +26,7 @@ W_SCALES = np.abs(W).max(axis=(1, 2, 3)) / 127
 def imported(model_path, file, target="generic", feed=None):
     model, target = load_model(model_path), load_target(target)
     network = build_network(model, target, feed or {"x": X[:1]})
-    recorded, notes = import_encodings(file, model, network, target)
+    recorded, notes, _ = import_encodings(file, model, network, target)
     return recorded, " ".join(notes)
 
 

@@ -1,8 +1,7 @@
 """Encodings that another tool chose, fitted to this model's layers."""
 
 from quantscope.quant.imported.assemble import import_encodings, recorded_plan
-from quantscope.quant.imported.by_structure import paired_in_order
-from quantscope.quant.imported.placed import RUN_THE_FILE
+from quantscope.quant.imported.placed import RUN_THE_FILE, QdqFile
 from quantscope.quant.imported.tidl_scheme import apply_tidl_options
 
-__all__ = ["RUN_THE_FILE", "apply_tidl_options", "import_encodings", "paired_in_order", "recorded_plan"]
+__all__ = ["RUN_THE_FILE", "QdqFile", "apply_tidl_options", "import_encodings", "recorded_plan"]

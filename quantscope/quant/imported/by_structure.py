@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,7 +17,7 @@ from quantscope.model.load import Model, load_model
 from quantscope.model.network import Network, build_network
 from quantscope.model.passes.qdq import QUANTIZE, Recorded
 from quantscope.quant.imported.by_name import before_activation
-from quantscope.quant.imported.placed import Placed
+from quantscope.quant.imported.placed import Placed, QdqFile
 from quantscope.quant.imported.weights import SAME_WEIGHTS_DB, Originals, sqnr_db, stands_for, with_folded_gain
 
 # Layers that one of the two graphs may have without the other.
@@ -35,7 +34,7 @@ def place_by_structure(path: Path, model: Model, network: Network, target: Targe
     other = InputError(f"{path} does not take the inputs of {model.path.name}. Give a QDQ form of that model.")
     if len(names[0]) != len(names[1]):
         raise other
-    inputs = paired_in_order(*names)
+    inputs = dict(zip(names[0], names[0] if set(names[0]) == set(names[1]) else names[1], strict=True))
     feed = {spec.name: np.ones(network.shapes[inputs[spec.name]], spec.dtype) for spec in quantized.graph.inputs}
     try:
         theirs = build_network(quantized, target, feed)
@@ -48,11 +47,6 @@ def place_by_structure(path: Path, model: Model, network: Network, target: Targe
         f"has more {op} nodes than {model.path.name}" for op in _activations(theirs) - _activations(network)
     ]
     return pairing.placed
-
-
-def paired_in_order(first: Sequence[str], second: Sequence[str]) -> dict[str, str]:
-    """As many inputs or outputs of two graphs: by name if all names agree, else by position."""
-    return dict(zip(first, first if set(first) == set(second) else second, strict=True))
 
 
 def _activations(network: Network) -> Counter[str]:
@@ -83,7 +77,7 @@ class _Pairing:
     ) -> None:
         self.theirs, self.recorded, self.ours, self.originals = theirs, recorded, ours, originals
         self.twins = dict(inputs)
-        self.placed = Placed("QDQ model", is_complete=True)
+        self.placed = Placed("QDQ model", QdqFile(theirs, recorded, inputs))
         self.owners = {name: layer for layer in ours.layers for name in (*ours.inner_tensors(layer), *layer.outputs)}
         self.readers: dict[frozenset[str], list[Layer]] = defaultdict(list)
         for layer in ours.layers:
