@@ -13,7 +13,7 @@ from quantscope.core.results.report import Report
 from quantscope.core.results.signoff import WORST_FIRST
 from quantscope.metrics.custom import MeanScore
 from quantscope.metrics.intervals import Interval, tango
-from quantscope.metrics.scoreboard import BUILT_IN, Scoreboard
+from quantscope.metrics.scoreboard import BUILT_IN, Scoreboard, paired_outcomes
 from quantscope.metrics.signoff.paired import Paired
 from quantscope.report.diff import diff_markdown
 from quantscope.report.folder import staged
@@ -118,10 +118,9 @@ def _paired_intervals(old: Result, before: str, new: Result, after: str) -> dict
     intervals, seed = {}, new.report.config["seed"]
     for name in (name for name in measured[0] if name in measured[1]):
         confidence, metric = new.report.runs[after].metrics[name].confidence, scoreboard.metrics[name]
-        hits, earlier_hits = map(metric.hits, Paired(later.run, earlier.run).tables(name))
-        if hits is not None and earlier_hits is not None:  # the scoreboard would take a baseline's agreement for 1
-            outcomes = (hits & earlier_hits, hits & ~earlier_hits, ~hits & earlier_hits, ~hits & ~earlier_hits)
-            both, new_only, old_only, neither = (int(outcome.sum()) for outcome in outcomes)
+        # Not `score_interval`, which would take the earlier run's agreement for 1, as a baseline's is.
+        if (outcomes := paired_outcomes(metric, *Paired(later.run, earlier.run).tables(name))) is not None:
+            neither, old_only, new_only, both = outcomes.tolist()
             intervals[name] = tango(both, new_only, old_only, neither, confidence)
         # Not widened: the allowance for unseen changes guards a pass, and here it would hide a fall.
         elif interval := scoreboard.interval(name, later.run, earlier.run, 1.0, confidence, seed, widened=False):

@@ -10,6 +10,7 @@ from quantscope.analysis.findings import fixes
 from quantscope.analysis.findings.case import Case, Suspect
 from quantscope.core.encoding import FP16
 from quantscope.engines.onnxruntime import OnnxRuntimeEngine
+from quantscope.engines.watching import count_nonfinite
 from quantscope.model.activations import value_inputs
 from quantscope.model.layers import Layer
 
@@ -41,7 +42,7 @@ def failing_samples(case: Case) -> tuple[int, ...]:
     def fails(position: int) -> bool:
         inputs = case.samples[position].inputs
         frame = case.plan.in_baseline_units(engine.run(inputs, traced=False))
-        counts = {name: int(np.count_nonzero(~np.isfinite(tensor.codes))) for name, tensor in frame.tensors.items()}
+        counts = {name: count_nonfinite(tensor.codes) for name, tensor in frame.tensors.items()}
         counts = {name: count for name, count in counts.items() if count and name in case.network.layer_of}
         return bool(case.baseline.unexpected_nonfinite({**counts, **frame.nonfinite}, inputs))
 

@@ -37,8 +37,8 @@ def raise_layers(trials: Trials, survey: Survey, point: Point, repair: Callable[
         limit = float(trials.goal.loads(point.score).max()) * share_to_remain
         moves = knapsack.solve(limit, trials.goal.keys.max_cost)
         cheap = list(takewhile(lambda move: move.cost < NEGLIGIBLE_COST, moves))
-        pauses = may_repair and 0 < len(cheap) < len(moves)
-        moves, may_repair = cheap if pauses else moves, may_repair and not pauses
+        if pauses := may_repair and 0 < len(cheap) < len(moves):
+            moves, may_repair = cheap, False
         alone = {source: survey.alone_db(point, estimate) for source, estimate in measured.items()}
         taken = too_few = 0
         for end in _step_ends(len(moves)):
