@@ -35,6 +35,7 @@ def _print(result: "quantscope.Sensitivity", output: Path | None) -> None:
     from rich.table import Table
     from rich.text import Text
 
+    from quantscope.report.wording import with_module
     from quantscope.results.tuning import SENSITIVITY_FILE
 
     console = Console(highlight=False)
@@ -44,7 +45,7 @@ def _print(result: "quantscope.Sensitivity", output: Path | None) -> None:
     harmful = [layer for layer in result.layers if layer.status != "exact"]
     room = console.width - _FIGURES_WIDTH - max((len(layer.op) for layer in harmful[:_SHOWN_LAYERS]), default=0)
     for layer in harmful[:_SHOWN_LAYERS]:
-        names = (Text(printable(_tail(layer.name, room))), Text(printable(layer.op)))
+        names = (Text(printable(_tail(with_module(layer.name, layer.module), room))), Text(printable(layer.op)))
         table.add_row(*names, _decibels(layer.sqnr_db), f"{layer.noise_share:.1%}", str(layer.samples), layer.blame)
     if rest := harmful[_SHOWN_LAYERS:]:
         table.add_row(f"{len(rest)} more", "", "", f"{sum(layer.noise_share for layer in rest):.1%}")

@@ -75,6 +75,7 @@ def scheme_rows(
         return Row(
             name=names[tensor],
             nodes=layer.node_names,
+            module=layer.module,
             op=layer.op,
             tensor=tensor,
             precision=planned.precision.name,

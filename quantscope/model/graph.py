@@ -9,6 +9,7 @@ from typing import Any, Self
 import onnx
 
 from quantscope.core import Array, InputSpec
+from quantscope.model.module_paths import ModulePath
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,13 +84,17 @@ class Node:
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """An ONNX graph, with `nodes` in execution order. `opsets` has each domain's version; "" is the standard one."""
+    """An ONNX graph, with `nodes` in execution order. `opsets` has each domain's version; "" is the standard one.
+
+    `module_paths` go by the names in the nodes' `sources`.
+    """
 
     nodes: tuple[Node, ...]
     inputs: tuple[InputSpec, ...]
     outputs: tuple[str, ...]
     constants: Mapping[str, Array]
     opsets: Mapping[str, int]
+    module_paths: Mapping[str, ModulePath] = field(default_factory=dict)
 
     @cached_property
     def producers(self) -> Mapping[str, Node]:

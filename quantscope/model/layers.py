@@ -21,7 +21,8 @@ class Layer:
     `op` is the first node's operator, `Input` for a model input (which has no nodes), or the operator that a
     decomposed norm or activation stands for. `inputs` and `outputs` are the activations that it reads and writes.
     `weight` and `bias` name constants of a Conv, ConvTranspose, Gemm or MatMul; `weight_axis` is the weight's axis
-    of output channels. `weight` is also the table that a Gather or the like reads from.
+    of output channels. `weight` is also the table that a Gather or the like reads from. `module` is the path of the
+    torch module that it came from, where the file says.
     """
 
     name: str
@@ -32,6 +33,7 @@ class Layer:
     weight: str | None = None
     weight_axis: int | None = None
     bias: str | None = None
+    module: str | None = None
 
     @property
     def tensor(self) -> str:
@@ -146,7 +148,8 @@ class Grouping:
         # Under other targets, the gate's name is that of a layer with another range.
         named = nodes[::-1] if op in operators.GATED else nodes
         name = next((name for node in named for name, _ in node.sources), "")
-        layer = Layer(name, op, tuple(nodes), inputs, outputs)
+        path = self.graph.module_paths.get(name)
+        layer = Layer(name, op, tuple(nodes), inputs, outputs, module=path.module if path else None)
         return self._with_parameters(layer)
 
     def _with_parameters(self, layer: Layer) -> Layer:

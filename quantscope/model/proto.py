@@ -12,6 +12,7 @@ from onnx import helper, numpy_helper
 
 from quantscope.core import Array, InputError, InputSpec
 from quantscope.model.graph import Graph, Node
+from quantscope.model.module_paths import read_module_paths
 
 # Shape inference reads the values of constants up to this size, so they stay inside the message.
 _INLINE_ELEMENTS = 256
@@ -74,7 +75,7 @@ def from_proto(
     outputs = tuple(dict.fromkeys(value.name for value in model.graph.output))
     opsets = {_domain(opset.domain): opset.version for opset in model.opset_import}
     ordered = _execution_order(nodes, {*constants, *(spec.name for spec in inputs)}, outputs)
-    return Graph(ordered, inputs, outputs, constants, opsets)
+    return Graph(ordered, inputs, outputs, constants, opsets, read_module_paths(model.graph.node))
 
 
 def _domain(name: str) -> str:

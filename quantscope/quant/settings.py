@@ -1,6 +1,6 @@
 """Applies a scheme's rules to the layers, and checks them against the target. No data is needed for that."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -103,7 +103,13 @@ def names_of(layer: Layer, network: Network) -> list[str]:
     """Every name that selects a layer."""
     aliases = [alias for name in layer.outputs for alias in network.aliases.get(name, ())]
     gates = network.inner_tensors(layer) if layer.op in operators.GATED else []
-    return [layer.name, *layer.node_names, *layer.outputs, *aliases, *gates]
+    return [layer.name, *layer.node_names, *layer.outputs, *aliases, *gates, *_modules(layer.node_names, network)]
+
+
+def _modules(nodes: Iterable[str], network: Network) -> list[str]:
+    """torch names the first Relu's tensor `relu`, and a module may be called that too. The name is the tensor's."""
+    paths = network.graph.module_paths
+    return [name for node in nodes if node in paths for name in paths[node].names if name not in network.shapes]
 
 
 def find_layer(name: str, network: Network) -> str:
@@ -139,7 +145,8 @@ def _selects_gate(rule: Rule, layer: Layer, network: Network) -> bool:
         return False
     last = layer.nodes[-1].sources
     aliases = [alias for name in layer.outputs for alias in network.aliases.get(name, ())]
-    index = NameIndex([[layer.name, *(name for name, _ in last), *layer.outputs, *aliases]])
+    nodes = [name for name, _ in last]
+    index = NameIndex([[layer.name, *nodes, *layer.outputs, *aliases, *_modules(nodes, network)]])
     is_named = rule.match is None or bool(index.named(rule.match) or index.matching(rule.match))
     return not is_named or rule.op not in (None, layer.op, *(op for _, op in last))
 

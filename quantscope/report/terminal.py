@@ -86,7 +86,7 @@ def _worst_rows(report: Report) -> list[tuple[str, Row, int]]:
     groups: list[list[tuple[float, str, Row]]] = []
     latest: dict[tuple[str, str, str], list[tuple[float, str, Row]]] = {}
     for figure, name, row in sorted(ranked, key=lambda item: item[0]):
-        key = (name, row.op, re.sub(r"\d+(?=[./])", "", row.name))
+        key = (name, row.op, re.sub(r"\d+(?=[./])", "", row.module or row.name))
         if key not in latest or figure > latest[key][0][0] + _ALIKE_DB:
             latest[key] = []
             groups.append(latest[key])
@@ -106,7 +106,7 @@ def _worst_layers(report: Report, width: int) -> Table:
     for position, heading in enumerate(("worst layers", *header)):
         table.add_column(heading, justify="right" if position > 2 else "left", overflow="fold")
     for (_, row, alike), figures in zip(worst, cells, strict=True):
-        name = printable(row.name) + (f" +{alike} alike" if alike else "")
+        name = printable(wording.with_module(row.name, row.module)) + (f" +{alike} alike" if alike else "")
         table.add_row(Text(name if len(name) <= room else f"...{name[3 - room :]}"), *map(Text, figures))
     return table
 

@@ -26,6 +26,10 @@ _LIMITS = {
 _MOST_DECIMALS = 9
 
 
+def with_module(layer: str, module: str | None) -> str:
+    return f"{layer} ({module})" if module else layer
+
+
 def rule_text(rule: RuleResult) -> str:
     sentence, factor, unit, _ = _LIMITS[rule.key]
     demand = sentence.format(f"{rule.limit * factor:.10g}{unit}")

@@ -72,6 +72,8 @@ class Row(Record):
     # For any run.
     worst_sample: int | None = None
     worst_sample_sqnr_db: float | None = None
+    # The torch module's path, where the model's file has it.
+    module: str | None = None
 
 
 class MetricResult(BaseModel):

@@ -31,6 +31,7 @@ class LayerSensitivity(Record):
     weights_sqnr_db: float | None = None
     activations_sqnr_db: float | None = None
     blame: Literal["weights", "activations", "both"] | None = None
+    module: str | None = None
 
 
 class EngineCheck(Record):

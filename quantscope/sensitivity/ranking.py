@@ -71,6 +71,7 @@ def rank_layers(
         LayerSensitivity(
             name=probe.planned.layer.name,
             nodes=probe.planned.layer.node_names,
+            module=probe.planned.layer.module,
             op=probe.planned.layer.op,
             tensor=probe.planned.layer.tensor,
             precision=probe.planned.precision.name,

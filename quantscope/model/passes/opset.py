@@ -80,7 +80,8 @@ def convert_opset(graph: Graph, version: int) -> Graph:
         original = originals.get(node.sources[0][0]) or replaced.get(node.writes[0])
         named = replace(node, sources=original.sources if original else (), domain=node.domain.removeprefix(_HIDDEN))
         nodes.append(_keep_old_resize(named, converted) if graph.opsets[""] <= 10 else named)
-    return replace(converted, nodes=tuple(nodes), inputs=graph.inputs, opsets={**graph.opsets, "": version}).pruned()
+    opsets = {**graph.opsets, "": version}
+    return replace(graph, nodes=tuple(nodes), constants=converted.constants, opsets=opsets).pruned()
 
 
 def _stays_as_it_is(node: Node, graph: Graph) -> bool:

@@ -33,6 +33,7 @@ function facts(run, row) {
   const known = (value, text) => (value == null ? null : text);
   return [
     ["Operator", [row.op, row.precision, arithmetic].filter(Boolean).join(", ")],
+    ["Module", row.module],
     ["ONNX nodes", row.nodes.join(", ") || null],
     ["Tensor", row.tensor],
     [

@@ -17,7 +17,7 @@ _BYTES_A_POINT = 16 / 3
 _BYTES_BESIDE_POINTS = 700
 _NO_FIGURE = -32768
 # These are the same in most runs, so they are stored once a tensor.
-_SHARED = ("name", "nodes", "op", "tensor")
+_SHARED = ("name", "nodes", "op", "tensor", "module")
 _COLUMNS = [name for name in Row.model_fields if name not in (*_SHARED, "scale", "zero_point")]
 
 

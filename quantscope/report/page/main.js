@@ -8,7 +8,8 @@ function readRun(data, packed, index) {
     Object.assign(row, data.tensors[row.position], row.own);
     row.findings = packed.findings.filter((finding) => finding.layer === row.name);
     const kinds = row.findings.map((finding) => finding.kind);
-    const words = [row.name, row.op, row.tensor, row.precision, row.status, row.trace_name, ...row.nodes, ...kinds];
+    const names = [row.name, row.module, row.tensor, row.trace_name, ...row.nodes];
+    const words = [...names, row.op, row.precision, row.status, ...kinds];
     row.searchText = words.join(" ").toLowerCase();
     return row;
   };

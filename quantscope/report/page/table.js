@@ -104,10 +104,11 @@ function tableRow(page, columns, row) {
     if (key === "name") {
       const flag =
         row.findings[0] && html("span", { class: `flag ${row.findings[0].severity}`, title: row.findings[0].kind });
+      const name = row.module ? `${row.name} (${row.module})` : row.name;
       return html(
         "td",
-        { class: "name", title: visible(row.name) },
-        html("div", {}, flag, html("span", {}, html("bdi", {}, row.name))),
+        { class: "name", title: visible(name) },
+        html("div", {}, flag, html("span", {}, html("bdi", {}, name))),
       );
     }
     const kind = `${isFigure ? "figure" : ""} ${key === "sqnr_db" && isBroken(row) ? "broken" : ""}`;
