@@ -263,12 +263,13 @@ def inspect(
     *,
     shapes: Mapping[str, Sequence[int]] | None = None,
     values: Mapping[str, float] | None = None,
+    cut: Sequence[str] | str = (),
     output: PathLike | None = None,
 ) -> Inspection:
     """Say where a target runs each layer of a model, on its accelerator or on the CPU, and why. It needs no data.
 
     `shapes` gives the sizes of inputs that have dynamic axes besides the batch, and `values` the number that an input
-    must hold, such as a sample rate. With `output`, `inspect.json` goes there.
+    must hold, such as a sample rate. `cut` is as a config's `model.cut`. With `output`, `inspect.json` goes there.
     Under a profile that lists no operators, every placement is `unknown`.
     """
     if not (path := Path(model).expanduser()).exists():
@@ -280,7 +281,9 @@ def inspect(
     from quantscope.commands.inspect import run_inspection
 
     folder = Path(output).expanduser().absolute() if output else None
-    return run_inspection(path, str(Path(profile).expanduser()), shapes or {}, values or {}, folder)
+    names = [cut] if isinstance(cut, str) else list(cut)
+    target = str(Path(profile).expanduser())
+    return run_inspection(path, target, shapes or {}, values or {}, "auto" if names == ["auto"] else names, folder)
 
 
 def init(model: PathLike, *, output: PathLike = ".") -> Path:

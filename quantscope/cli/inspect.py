@@ -26,13 +26,17 @@ def inspect_command(
     value: Annotated[
         list[str] | None, typer.Option(metavar="INPUT=NUMBER", help="What an input must hold, such as a sample rate.")
     ] = None,
+    cut: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TENSOR", help="Leave what follows on the host; or auto."),
+    ] = None,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write to.")] = Path(
         "runs/inspect"
     ),
 ) -> None:
     """Say which layers a target's accelerator does not run, and why. It needs no data."""
     shapes, values = dict(map(_parse_shape, shape or ())), dict(map(_parse_value, value or ()))
-    result = quantscope.inspect(model, target, shapes=shapes, values=values, output=output)
+    result = quantscope.inspect(model, target, shapes=shapes, values=values, cut=cut or (), output=output)
     say(*_summary(result), *(f"Note: {note}" for note in result.notes), f"Wrote {output / 'inspect.json'}")
 
 

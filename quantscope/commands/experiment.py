@@ -96,7 +96,8 @@ class Experiment:
         if not self.calibration and any(layer.is_calibrated for layer in settings.values()):
             raise InputError(f"{where} needs calibration data. Name a data set as `data.calibration`.")
         recorded, notes = self._recorded(scheme, where)
-        return ResolvedScheme(scheme, settings, recorded, (*taken, *placed, *notes), target)
+        cut = [self.network.host.note] if self.network.host else []
+        return ResolvedScheme(scheme, settings, recorded, (*cut, *taken, *placed, *notes), target)
 
     def plans(self, schemes: Mapping[str, Scheme], progress: bool = False) -> dict[str, Plan]:
         return self.planned(schemes, progress)[0]
@@ -149,7 +150,7 @@ class Experiment:
 def open_experiment(config: Config, as_evidence: bool = False) -> Experiment:
     hashes = FileHashes()
     target = load_target(config.target)
-    model = load_model(config.model.path, config.model.shapes)
+    model = load_model(config.model.path, config.model.shapes, keep=config.model.named_tensors)
     splits = open_splits(config.data, model.inputs, config.seed, as_evidence)
     loaded = open_model(config, model, target, splits.eval)
     return Experiment(config, target, loaded, splits, CacheKeys(config, target, loaded.files, splits, hashes))

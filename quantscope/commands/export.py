@@ -1,5 +1,6 @@
 """`quantscope export`: a scheme's plan, in the form that another tool takes."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from quantscope.commands.experiment import open_experiment
@@ -20,6 +21,8 @@ def run_export(
         name, scheme = experiment.scheme_without_passes(scheme_name, "export")
         plan = experiment.plan_for_no_engine(name, scheme, progress)
         loaded, settings = experiment.loaded, experiment.resolve(name, scheme).settings
+        if loaded.network.host:  # the fp32 parent need not have the tensors of the cut
+            plan, loaded = plan.before_cut(), replace(loaded, network=loaded.network.before_cut(), reference=None)
         request = ExportRequest(
             plan, settings, loaded.model, loaded.network, len(experiment.calibration), native, folder
         )
@@ -28,6 +31,9 @@ def run_export(
         files = [output / file for file in written.files]
         _refuse_to_replace_inputs([*loaded.files, *experiment.cache_keys.encodings_files(scheme)], files)
     notes, warnings = [*plan.notes, *written.notes, *checked.notes], [*written.warnings, *checked.warnings]
+    if loaded.network.host:
+        outputs = ", ".join(loaded.network.handed_over)
+        notes.append(f"The export ends at the cut, and was checked there. Your code runs what follows {outputs}.")
     return Export(
         format=to,
         scheme=name,

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Literal
 
 from quantscope.core import EngineError, InputError
 from quantscope.model import Model, Network, build_network, load_model
+from quantscope.model.cut import cut_network
 from quantscope.model.placement import Step, count_hand_overs, find_steps, place
 from quantscope.model.stand_in import free_axes, stand_in_feed
 from quantscope.report.folder import staged
@@ -14,11 +16,17 @@ from quantscope.targets.profile import Target, load_target
 
 
 def run_inspection(
-    path: Path, profile: str, shapes: Mapping[str, Sequence[int]], values: Mapping[str, float], output: Path | None
+    path: Path,
+    profile: str,
+    shapes: Mapping[str, Sequence[int]],
+    values: Mapping[str, float],
+    cut: Sequence[str] | Literal["auto"],
+    output: Path | None,
 ) -> Inspection:
     with staged(output) as folder:
-        target, model = load_target(profile), load_model(path, shapes, shapes_key="--shape")
-        network = _network(model, target, values)
+        target = load_target(profile)
+        model = load_model(path, shapes, shapes_key="--shape", keep=() if cut == "auto" else cut)
+        network = cut_network(_network(model, target, values), cut, key="--cut")
         layers, share, hand_overs = [_unknown(step, target) for step in find_steps(network)], None, None
         if target.support:
             placed = place(network, target.support)
@@ -68,6 +76,8 @@ def _unknown(step: Step, target: Target) -> PlacedLayer:
 
 
 def _notes(model: Model, network: Network, target: Target) -> Iterator[str]:
+    if network.host:
+        yield network.host.note
     needs_fixed = target.support and not target.support.dynamic_shapes
     fix = f" Target {target.name} needs fixed shapes, so fix it when you convert the model." if needs_fixed else ""
     for spec in filter(free_axes, model.inputs):

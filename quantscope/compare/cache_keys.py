@@ -68,7 +68,8 @@ class CacheKeys:
         if not self._config.cache:
             return CacheEntry()
         model = [self.hashes[path] for path in self._model_files]
-        return results_entry(self.hashes).given(model, self._config.model.shapes, self._target.model_dump_json())
+        settings = self._config.model.model_dump_json(exclude={"path"})
+        return results_entry(self.hashes).given(model, settings, self._target.model_dump_json())
 
     def _with_data(self, dataset: Dataset) -> CacheEntry:
         key = self._model and dataset.cache_key(self.hashes)

@@ -9,6 +9,7 @@ from quantscope.config.root import Config
 from quantscope.core import InputError, Sample
 from quantscope.data import Dataset
 from quantscope.model import Model, Network, build_network, load_model
+from quantscope.model.cut import cut_network
 from quantscope.targets.profile import Target
 
 _VERIFIED_SAMPLES = 2
@@ -47,7 +48,7 @@ def open_model(config: Config, model: Model, target: Target, samples: Dataset) -
     feeds = {sample.id: model.prepare(sample.inputs) for sample in first}
     if model.recorded or any(scheme.encodings for scheme in config.schemes.values()):
         model, target = _with_whole_norms(model, target)
-    network = build_network(model, target, feeds[first[0].id])
+    network = cut_network(build_network(model, target, feeds[first[0].id]), config.model.cut)
     if len(network.empty_tensors) == len(network.layer_of):
         raise InputError(
             f"Every tensor of {model.path} is empty on sample {first[0].id}, so there is nothing to measure. "

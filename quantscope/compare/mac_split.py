@@ -26,6 +26,8 @@ def split_macs(plan: Plan) -> MacSplit:
         quantized_layers=sum(not (planned.shares_encoding and in_float) for planned in quantized),
         largest_unquantized=max([*in_float.values(), *loose], key=lambda work: work.macs, default=None),
         largest_undeclared=max(undeclared, key=lambda work: work.macs, default=None),
+        on_host=network.host.macs if network.host else 0,
+        learned_on_host=list(network.host.learned) if network.host else [],
     )
 
 

@@ -20,10 +20,26 @@ BASELINE = "baseline"
 
 
 class ModelFile(Section):
-    """A model's file, with `shapes` for its inputs' free dimensions. `model: x.onnx` is short for `{path: x.onnx}`."""
+    """A model's file, with `shapes` for its inputs' free dimensions. `model: x.onnx` is short for `{path: x.onnx}`.
+
+    What follows the tensors in `cut` runs on the host, in float.
+    """
 
     path: ExistingPath
     shapes: dict[str, tuple[Integer, ...]] = {}
+    cut: tuple[str, ...] | Literal["auto"] = ()
+
+    @field_validator("cut", mode="before")
+    @classmethod
+    def _read_cut(cls, value: Any) -> Any:
+        names = [] if value is None else value if isinstance(value, list | tuple) else [value]
+        if any(type(name) not in (str, int) for name in names):
+            raise ValueError(f"expected `auto` or a list of tensors' names, not {value!r}")
+        return value if value == "auto" else names
+
+    @property
+    def named_tensors(self) -> tuple[str, ...]:
+        return () if self.cut == "auto" else self.cut
 
     @model_validator(mode="before")
     @classmethod

@@ -12,7 +12,7 @@ _KEEPS_FINITE |= {"Add", "Sub", "Mul", "Concat", "Relu", "Clip", "Sigmoid", "Tan
 
 def always_watched(plan: Plan) -> list[LayerPlan]:
     """Layers that are watched on every sample, not just the compared ones: an fp16 overflow is rare by nature."""
-    outputs = set(plan.network.graph.outputs)
+    outputs = set(plan.network.handed_over)
     return [planned for planned in plan.layers if planned.precision.activations.is_half or outputs & {*planned.outputs}]
 
 

@@ -1,6 +1,6 @@
 """Loads a model and normalizes it, checking that it still computes what the file does."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -88,11 +88,14 @@ class Model:
 
 
 def load_model(
-    path: Path, shapes: Mapping[str, Sequence[int]] | None = None, shapes_key: str = "model.shapes"
+    path: Path,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    shapes_key: str = "model.shapes",
+    keep: Collection[str] = (),
 ) -> Model:
-    """`shapes` fixes the free dimensions of inputs. Messages call it `shapes_key`."""
+    """`shapes` fixes the free dimensions of inputs. Messages call it `shapes_key`. No tensor in `keep` is folded."""
     try:
-        return _load(path, shapes or {}, shapes_key)
+        return _load(path, shapes or {}, shapes_key, keep)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     except EngineError as error:
@@ -103,7 +106,7 @@ def _cannot_load(path: Path, error: EngineError) -> InputError:
     return InputError(f"{path}: {error} Export a model that onnxruntime runs, with standard operators.")
 
 
-def _load(path: Path, shapes: Mapping[str, Sequence[int]], shapes_key: str) -> Model:
+def _load(path: Path, shapes: Mapping[str, Sequence[int]], shapes_key: str, keep: Collection[str]) -> Model:
     graph, files = read_graph(path)
     _refuse_unsupported(graph)
     declared = replace(graph, inputs=_with_shapes(graph.inputs, shapes, shapes_key))
@@ -120,7 +123,7 @@ def _load(path: Path, shapes: Mapping[str, Sequence[int]], shapes_key: str) -> M
         rewrites.append((original, graph))
         original, recorded = strip_qdq(graph)
         graph = fold_constants(original)
-    graph = fold_affine(expose_mask_fills(graph), recorded.constants if recorded else ())
+    graph = fold_affine(expose_mask_fills(graph), {*keep, *(recorded.constants if recorded else ())})
     _refuse_nonfinite_weights(graph)
     rewrites.append((original, graph))
     return Model(path, files, declared.inputs, graph, recorded, tuple(warnings), named, tuple(rewrites))

@@ -14,6 +14,7 @@ from quantscope.model.activations import find_activations, find_data_dependent, 
 from quantscope.model.channels import find_channel_axes, find_second_axes
 from quantscope.model.float_macs import MacCounter
 from quantscope.model.graph import Graph, Node
+from quantscope.model.host import HostPart
 from quantscope.model.layers import Grouping, Layer
 from quantscope.model.load import Model
 from quantscope.model.masks import MaskClues, find_masks
@@ -27,7 +28,8 @@ class Network:
     """A graph with its layers. `shapes` and `dtypes` cover every tensor on one sample; others may have other sizes.
 
     `opaque_macs` are those of each opaque layer, by its name, and `loose_macs` those of the nodes in no layer.
-    `estimated_macs` names the nodes among them whose count is not exact.
+    `estimated_macs` names the nodes among them whose count is not exact. `host` is what follows `model.cut`: its
+    nodes are in the graph, but in no layer and no count.
     """
 
     graph: Graph
@@ -39,6 +41,7 @@ class Network:
     opaque_macs: Mapping[str, int]
     loose_macs: Mapping[Node, int]
     estimated_macs: tuple[str, ...]
+    host: HostPart | None = None
 
     @cached_property
     def layer_of(self) -> Mapping[str, Layer]:
@@ -69,7 +72,19 @@ class Network:
     @cached_property
     def float_nodes(self) -> tuple[Node, ...]:
         """Nodes that compute on real values in float, whatever the scheme."""
-        return tuple(node for node in self.graph.nodes if self._stays_in_float(node))
+        return tuple(node for node in self.graph.nodes if not self.is_on_host(node) and self._stays_in_float(node))
+
+    def is_on_host(self, node: Node) -> bool:
+        return self.host is not None and node.writes[0] in self.host.tensors
+
+    @property
+    def handed_over(self) -> tuple[str, ...]:
+        """The accelerator's outputs, which are the model's unless it is cut."""
+        return self.host.handed_over if self.host else self.graph.outputs
+
+    def before_cut(self) -> "Network":
+        """Without the host's nodes."""
+        return replace(self, graph=replace(self.graph, outputs=self.handed_over).pruned()) if self.host else self
 
     def _stays_in_float(self, node: Node) -> bool:
         if any(node.writes == loose.writes for loose in self.loose_macs):

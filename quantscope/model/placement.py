@@ -35,7 +35,10 @@ class OffAccelerator:
 
 
 def find_steps(network: Network) -> list[Step]:
-    """In execution order. Arithmetic on shapes alone is left out: a converter folds it once they are fixed."""
+    """In execution order. Arithmetic on shapes alone is left out: a converter folds it once they are fixed.
+
+    So is what follows the model's cut.
+    """
     graph = network.graph
     steps = [Step(one.name, one.op, one.nodes, network.macs(one), one) for one in network.layers if one.nodes]
     # By what they write, since a transform gives a graph new nodes.
@@ -45,7 +48,7 @@ def find_steps(network: Network) -> list[Step]:
     for node in graph.nodes:
         if not data.isdisjoint(value_inputs(node)) or node.writes in loose_macs:
             data.update(node.writes)
-            if owned.isdisjoint(node.writes):
+            if owned.isdisjoint(node.writes) and not network.is_on_host(node):
                 steps.append(Step(node.name, node.op, (node,), loose_macs.get(node.writes, 0), None))
     positions = {node.writes: position for position, node in enumerate(graph.nodes)}
     return sorted(steps, key=lambda step: positions[step.nodes[-1].writes])

@@ -94,11 +94,16 @@ class Plan:
     added_tensors: Mapping[str, str] = field(default_factory=dict)
     # Whether the scheme as a whole, its rules aside, has an integer precision or a file's encodings.
     asks_integers: bool = False
+    # For the part before a model's cut, the plan of the whole, whose hash it goes by.
+    whole: "Plan | None" = None
 
     @classmethod
     def in_fp32(cls, network: Network, target: Target) -> Self:
         """The network as it is, without any transform or rounding."""
         return cls(network, target, tuple(map(LayerPlan.in_fp32, network.layers)))
+
+    def before_cut(self) -> Self:
+        return replace(self, network=self.network.before_cut(), whole=self) if self.network.host else self
 
     @cached_property
     def encodings(self) -> Mapping[str, Encoding]:
@@ -157,6 +162,8 @@ class Plan:
     @cached_property
     def hash(self) -> str:
         """SHA-256 of all that decides the plan's results: graph, weights, encodings and the target's arithmetic."""
+        if self.whole:
+            return self.whole.hash
         digest = hashlib.sha256(self.target.arithmetic.model_dump_json().encode())
         graph = self.network.graph
         for node in graph.nodes:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from typing import Any
 
 from quantscope.config.scheme import Calibration, Rule, Scheme, WeightCalibration
@@ -177,6 +178,12 @@ def _select_layers(rule: Rule, network: Network, index: NameIndex, where: str) -
 def _by_name(pattern: str, network: Network, index: NameIndex, where: str) -> list[Layer]:
     if selected := [network.layers[position] for position in index.named(pattern) or index.matching(pattern)]:
         return [layer for layer in selected if layer.name == pattern] or selected
+    later = network.host.layers if network.host else ()
+    if any(fnmatchcase(name, pattern) or name == pattern for layer in later for name in names_of(layer, network)):
+        raise InputError(
+            f"{where}: {pattern!r} matches only layers after `model.cut`, which run on the host in float. "
+            "Remove the rule, or move the cut."
+        )
     owners = {name: layer for layer in reversed(network.layers) for name in names_of(layer, network)}
     owners |= {name: layer for layer in network.layers for name in network.inner_tensors(layer) if name == pattern}
     closest = str(nearest(pattern, owners))

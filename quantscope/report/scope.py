@@ -98,6 +98,10 @@ def _gaps(run: Run) -> Iterator[tuple[Sequence[str], str, str, bool]]:
     yield on_cpu, "layer", "On the CPU, not the accelerator: {}.", True
     in_float = [layer.name for layer in run.cpu_layers if layer.fallback == "float"]
     yield in_float, "layer", "In float on the CPU, so without quantization error: {}.", True
+    if (macs := run.macs) and macs.on_host:
+        share = macs.on_host / (macs.on_host + macs.total)
+        text = f"The cut leaves {share:.1%} of the MACs unquantized on the host, and more than decoding: {{}}."
+        yield macs.learned_on_host, "layer", text, True
     nodes = [f"{node.name} ({node.op})" for node in run.float_nodes]
     yield nodes, "node", "In float under every scheme, which hides their error: {}.", True
     yield run.uncompared_layers, "layer", "Without a twin in the baseline, so not compared: {}.", True

@@ -18,6 +18,8 @@ class MacSplit(Record):
 
     `undeclared_float` are in float under every scheme, and no `precision: fp32` says that the device does the same.
     `asks_integers` holds for an integer `precision`, and for `encodings`. `quantized_layers` leaves the inputs out.
+    `on_host` follow the model's cut, and are no part of `total`. `learned_on_host` names the nodes there that are more
+    than decoding.
     """
 
     total: int
@@ -27,3 +29,5 @@ class MacSplit(Record):
     quantized_layers: int
     largest_unquantized: FloatWork | None = None
     largest_undeclared: FloatWork | None = None
+    on_host: int = 0
+    learned_on_host: list[str] = []

@@ -15,13 +15,15 @@ from quantscope.quant import Plan
 def judged_tensors(network: Network) -> tuple[str, ...]:
     """The outputs, with the last activations before any that has no SQNR: an index, or a result of NMS or TopK."""
     judged, seen = [], set()
+    on_host = network.host.layers if network.host else ()
+    from_host = {name for layer in on_host for name in layer.outputs if name in network.graph.outputs}
     pending = list(reversed(network.graph.outputs))
     while pending:
         name = pending.pop()
         if name in seen:
             continue
         seen.add(name)
-        if name in network.layer_of and name not in network.data_dependent:
+        if (name in network.layer_of or name in from_host) and name not in network.data_dependent:
             judged.append(name)
         elif name in network.graph.producers:
             pending += reversed(network.graph.producers[name].reads)

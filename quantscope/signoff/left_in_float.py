@@ -12,8 +12,19 @@ _TRACE = "or sign off a device's trace"
 
 def left_in_float(run: Run) -> Iterator[Objection]:
     on_cpu = {layer.name for layer in run.cpu_layers if layer.fallback == "float"}
-    if run.macs and (message := _next_to_nothing(run.macs, on_cpu) or _undeclared(run.macs)):
+    if run.macs and (message := _cut_early(run.macs) or _next_to_nothing(run.macs, on_cpu) or _undeclared(run.macs)):
         yield Objection(kind="left_in_float", verdict="inconclusive", message=message)
+
+
+def _cut_early(macs: MacSplit) -> str | None:
+    """A cut says what the host runs, and is taken at its word unless that is nearly the whole network."""
+    covered, whole = macs.quantized if macs.asks_integers else macs.total, macs.total + macs.on_host
+    if not macs.learned_on_host or covered >= _LEAST_QUANTIZED * whole:
+        return None
+    return (
+        f"Only {covered / whole:.1%} of the MACs are quantized, and the cut leaves {macs.on_host / whole:.1%} on the "
+        f"host in float, so these figures say nothing about a quantized model: move `model.cut` later, {_TRACE}."
+    )
 
 
 def _next_to_nothing(macs: MacSplit, on_cpu: Collection[str]) -> str | None:
