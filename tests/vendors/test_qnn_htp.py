@@ -104,6 +104,18 @@ def test_a_wide_layer_reads_narrow_codes_in_its_own_type(block):
     assert result.check.plain_sqnr_db == pytest.approx(result.check.simulated_sqnr_db, abs=0.05)
 
 
+@pytest.mark.parametrize(("bias", "finer"), [(1, 256), (2e4, 8)])
+def test_a_widened_copy_spans_its_type_as_far_as_the_bias_allows(tmp_path, bias, finer):
+    """The input's step is 0.01 and the weights' 0.01, so the larger bias has 2e8 steps: int32 holds 8 times that."""
+    text = "g (float[1, 2] x) => (float[1, 1] y) { [fc] y = Gemm(x, w, b) }"
+    model, arrays = save_model(tmp_path, text, w=[[1.27], [0.5]], b=[float(bias)]), {"x": np.float32([[-1, 1.55]])}
+    graph = onnx.load(export(model, arrays, layers=[{"match": "fc", "precision": "w8a16"}]).files[0]).graph
+    values = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    scales = {node.output[0]: values[node.input[1]] for node in graph.node if node.op_type == "DequantizeLinear"}
+    (gemm,) = (node for node in graph.node if node.op_type == "Gemm")
+    assert [scales[name].item() for name in gemm.input] == pytest.approx([0.01 / finer, 0.01, 1e-4 / finer])
+
+
 def test_a_half_precision_gelu_is_one_node_too(block):
     result = export(*block, "fp16")
     assert "Erf" not in {node.op_type for node in onnx.load(result.files[0]).graph.node}

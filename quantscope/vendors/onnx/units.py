@@ -34,6 +34,13 @@ def as_node_units(plan: Plan, lowered: QdqGraph) -> tuple[Graph, list[str]]:
     ]
 
 
+def _room_for_finer_codes(planned: LayerPlan) -> int:
+    """256, or the largest power of two below it by which the layer's 32-bit bias can be multiplied."""
+    biases = (one.codes for one in planned.constants.values() if one.codes.dtype == np.int32)
+    largest = max((int(np.abs(codes.astype(np.int64)).max()) for codes in biases), default=0)
+    return 1 << min(8, max(0, 31 - largest.bit_length()))
+
+
 class _Rewriter:
     """The nodes that replace some of a graph's, and its constants with theirs."""
 
@@ -61,8 +68,11 @@ class _Rewriter:
         first = self._without_division(first, dtype, steps)
         # A unit's activations have one type, but for a MatMul's second operand.
         operands = first.inputs[: 1 if layer.op in operators.WEIGHTED else None]
-        first = first.renamed({name: self._as_type(name, dtype, steps) for name in operands})
-        self.replaced[nodes[0]] = [*steps, first]
+        finer = _room_for_finer_codes(planned)
+        wide = {name: copy for name in operands if (copy := self._as_type(name, dtype, finer, steps))}
+        renamed = wide | (self._finer_biases([first, *nodes[1:]], finer, steps) if wide else {})
+        first = first.renamed(renamed)
+        self.replaced |= {node: [node.renamed(renamed)] for node in nodes[1:]} | {nodes[0]: [*steps, first]}
         rest = [node for node in nodes[1:] if node.kind not in operators.RECTIFIERS]
         becomes_gemm = layer.op == "MatMul" and layer.bias and self.plan.target.export.matmul_bias_as_gemm
         if (rest and not becomes_gemm) or self._reads_floats(first):
@@ -87,17 +97,33 @@ class _Rewriter:
         steps.append(Node.make("DequantizeLinear", [self._constant(f"{factor}#", part) for part in parts], [factor]))
         return replace(node, op="Mul", inputs=(node.inputs[0], factor))
 
-    def _as_type(self, tensor: str, dtype: np.dtype[np.generic], steps: list[Node]) -> str:
-        """Narrower codes keep their scale and zero point in the wider type."""
+    def _as_type(self, tensor: str, dtype: np.dtype[np.generic], finer: int, steps: list[Node]) -> str | None:
+        """A copy of narrower codes, times `finer`, so that they span the wider type as a calibrated tensor does."""
         source = self.graph.producers.get(tensor)
         if source is None or source.kind != "DequantizeLinear" or source.inputs[0] in self.constants:
-            return tensor
-        zero = self.constants[source.inputs[2]]
+            return None
+        scale, zero = (self.constants[name] for name in source.inputs[1:])
         if zero.itemsize >= dtype.itemsize or not np.can_cast(zero.dtype, dtype):
-            return tensor
-        wide, zero_point = self.name(f"{tensor}#wide"), self._constant(f"{tensor}#wide#zero", zero.astype(dtype))
-        steps += self._rounded(tensor, wide, (source.inputs[1], zero_point))
+            return None
+        wide = self.name(f"{tensor}#wide")
+        parameters = (
+            self._constant(f"{wide}#scale", np.asarray(scale / np.float32(finer))),
+            self._constant(f"{wide}#zero", np.asarray(zero.astype(np.int32) * finer, dtype)),
+        )
+        steps += self._rounded(tensor, wide, parameters)
         return wide
+
+    def _finer_biases(self, nodes: list[Node], finer: int, steps: list[Node]) -> dict[str, str]:
+        """An accelerator takes a bias's scale to be the input's times the weights', whatever the file says."""
+        renamed = {}
+        for source in filter(None, (self.graph.producers.get(name) for node in nodes for name in node.inputs)):
+            codes = self.constants.get(source.input(0))
+            if source.kind == "DequantizeLinear" and codes is not None and codes.dtype == np.int32:
+                name = renamed[source.outputs[0]] = self.name(f"{source.outputs[0]}#fine")
+                parts = codes * np.int32(finer), self.constants[source.inputs[1]] / np.float32(finer)
+                stored = (self._constant(f"{name}#", np.asarray(part)) for part in parts)
+                steps.append(replace(source, inputs=(*stored, source.inputs[2]), outputs=(name,)))
+        return renamed
 
     def _rounded(self, source: str, result: str, parameters: tuple[str, str]) -> list[Node]:
         codes = self.name(f"{result}#codes")
