@@ -1,6 +1,6 @@
 """Where a target, and not a tensor's own values, decides its encoding."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from math import prod
 
@@ -66,18 +66,18 @@ def widened_in_place(
     return widened
 
 
-def overruled_ranges(network: Network, target: Target, settings: Mapping[str, LayerSettings]) -> list[str]:
+def overruled_ranges(network: Network, target: Target, settings: Mapping[str, LayerSettings]) -> Iterator[str]:
     """Notes that name the layers whose `range` the target does not allow."""
-    names = [
+    fixed = ", ".join(
         repr(layer.name)
         for layer in network.layers
         if (own := settings[layer.name]).range and own.precision
         if fixed_encoding(layer, own.precision.activations, target)
-    ]
-    note = f"`range` has no effect on {', '.join(names)}: target {target.name} fixes that operator's output encoding."
-    gated = ", ".join(repr(name) for name, own in settings.items() if own.has_gate_range)
-    fused = f"`range` has no effect on the gate of {gated}: target {target.name} computes each as one operator."
-    return [note] * bool(names) + [fused] * bool(gated)
+    )
+    if fixed:
+        yield f"`range` has no effect on {fixed}: target {target.name} fixes that operator's output encoding."
+    if gated := ", ".join(repr(name) for name, own in settings.items() if own.has_gate_range):
+        yield f"`range` has no effect on the gate of {gated}: target {target.name} computes each as one operator."
 
 
 def _with_extremes(values: Distribution, low: float, high: float) -> Distribution:

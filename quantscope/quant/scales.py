@@ -18,7 +18,7 @@ from quantscope.quant.grid import Grid
 from quantscope.quant.integer.layers import AVERAGES
 from quantscope.quant.memo import Memo
 from quantscope.quant.parameters import quantize_bias
-from quantscope.quant.plan import LayerPlan, Range
+from quantscope.quant.plan import LayerPlan, Plan, Range
 from quantscope.quant.ranges import median_limit
 from quantscope.quant.settings import LayerSettings, compiled_op
 from quantscope.quant.transforms.bias import bias_shift, can_correct
@@ -30,6 +30,8 @@ from quantscope.targets.scaling import MultiplierFit, Scaling
 _UNBOUNDED = 1e30
 _FLOAT32 = np.finfo(np.float32)
 _FREE = Scaling()
+# What storing three scales as float32 can do to their factor.
+_SCALE_ERROR = 5e-7
 
 
 def needs_bias(layer: Layer, network: Network, target: Target) -> bool:
@@ -257,6 +259,32 @@ class ScaleFitter:
         return replace(planned, constants={**planned.constants, layer.bias: bias}, float_bias=float_bias)
 
 
+def with_multiplier_errors(plan: Plan) -> Plan:
+    """Recorded layers keep their file's codes, but the hardware requantizes them by its short multiplier too."""
+    fit = plan.target.scaling.multiplier
+    return replace(plan, layers=tuple(_as_multiplied(one, plan, fit) for one in plan.layers)) if fit else plan
+
+
+def _as_multiplied(planned: LayerPlan, plan: Plan, fit: MultiplierFit) -> LayerPlan:
+    layer, weight = planned.layer, planned.weight
+    if not (planned.is_recorded and planned.integer_factors and layer.inputs and weight and weight.encoding):
+        return planned
+    given, output = weight.encoding, planned.outputs[layer.tensor]
+    shifts = compiled_op(layer, plan.network, plan.target) in plan.target.scaling.shifts
+    if shifts or not output.is_integer or given.axis not in (None, layer.weight_axis):
+        return planned
+    per_step = planned.inputs[layer.inputs[0]].scale / output.scale
+    scale = _float32(_fitted(given.scale * per_step, fit, layer.op in fit.rounds_up)[1] / per_step, up=True)
+    held = {str(layer.weight): Tensor(weight.codes, Encoding.of(given.dtype, scale, given.zero_point, given.axis))}
+    # The bias joins the sum before the multiplier, so it keeps its codes and takes the sum's new scale.
+    for name, moved in quantize_bias(layer, planned.inputs, held, plan.network, plan.target).items():
+        if (bias := planned.bias) and bias.encoding and bias.encoding.is_integer:
+            held[name] = Tensor(
+                np.broadcast_to(bias.codes, moved.codes.shape).astype(moved.codes.dtype), moved.encoding
+            )
+    return replace(planned, constants={**planned.constants, **held})
+
+
 @dataclass(frozen=True)
 class _TiesAway:
     """The `WeightQuantizer` that rounds ties away from zero. It first cuts weights to `limits`, one a scale."""
@@ -300,7 +328,7 @@ def _fitted(factor: Array, fit: MultiplierFit, rounds_up: bool) -> tuple[Array, 
     """The factor that the weights are rounded for, and the one that the hardware applies."""
     fraction, exponent = np.frexp(factor)
     mantissa = np.ldexp(fraction, fit.bits)
-    held = np.ldexp(np.ceil(mantissa) if rounds_up else np.rint(mantissa), exponent - fit.bits)
+    held = np.ldexp(np.ceil(mantissa * (1 - _SCALE_ERROR)) if rounds_up else np.rint(mantissa), exponent - fit.bits)
     return np.where(np.abs(held / factor - 1) > fit.tolerance, held, factor), held
 
 

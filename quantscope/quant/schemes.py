@@ -4,11 +4,12 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from quantscope.config.scheme import Scheme
+from quantscope.config.shortfall import largest_shortfall
 from quantscope.core import InputError, Precision, Sample
 from quantscope.model import Network, Recorded
 from quantscope.quant.plan import Plan
 from quantscope.quant.planner import make_plan
-from quantscope.quant.scales import needs_bias
+from quantscope.quant.scales import needs_bias, with_multiplier_errors
 from quantscope.quant.settings import LayerSettings
 from quantscope.quant.transforms.bias import can_correct
 from quantscope.quant.transforms.masks import Clamp, requested_clamps
@@ -87,9 +88,13 @@ class SchemePlanner:
         plan = make_plan(
             network, target, settings, distributions, scheme.recorded, statistics=statistics, memo=variant.memo
         )
+        plan = with_multiplier_errors(plan)
         owners = {name: layer.tensor for layer in network.layers for name in network.inner_tensors(layer)}
         added = {name: tensor for name, tensor in owners.items() if name not in self._network.shapes}
         notes = (*scheme.notes, *variant.notes, *_idle_transforms(settings, bool(clamps), corrected), *plan.notes)
+        kinds = ((one.layer.op, one.precision.name) for one in plan.layers)
+        if shortfall := largest_shortfall(target.shortfalls, kinds):
+            notes += (shortfall.sentence(target.name),)
         masks = frozenset(clamp.node.writes[0] if clamp.node else clamp.tensor for clamp in clamps)
         asked = scheme.scheme.precision
         plan = replace(plan, asks_integers=asked is None or Precision.named(asked).is_integer)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Literal, TypeAlias
 
+from quantscope.config.shortfall import Shortfall
 from quantscope.config.signoff import RuleKind
 from quantscope.results.record import Record
 
@@ -154,3 +155,4 @@ class TargetFacts(Record):
     bit_exact: bool = False
     verified_against: list[str] = []
     approximates: list[str] = []
+    shortfalls: list[Shortfall] = []

@@ -13,6 +13,7 @@ from quantscope.signoff.metric_rules import MetricRule, check_metric_limit
 from quantscope.signoff.objections import NOTHING_QUANTIZED, find_objections, is_plain_fp32
 from quantscope.signoff.outline import Outline, Selection
 from quantscope.signoff.output_checks import AppliedRule
+from quantscope.signoff.shortfall import with_shortfall
 from quantscope.signoff.tensor_rules import by_tensor, figure_of, judge_tensors
 from quantscope.signoff.weak_rules import rule_warning
 
@@ -55,7 +56,7 @@ def sign_off(
         if paired and any(result.confidence != signoff.confidence for result in metrics.values()):
             metrics = metrics | own.summarize(paired.run, paired.baseline, signoff.confidence, seed, paired.sampling)
         applied = [
-            AppliedRule(_qualified(rule, report, run, paired, own), rule.outputs)
+            AppliedRule(with_shortfall(_qualified(rule, report, run, paired, own), report, run), rule.outputs)
             for rule in _apply_rules(run, paired, signoff, outline, own, seed)
         ]
         rules, objections = [rule.result for rule in applied], find_objections(report, run, applied, paired, own)

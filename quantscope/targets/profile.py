@@ -3,18 +3,19 @@
 from pathlib import Path
 from typing import Literal, TypeAlias
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from quantscope.config.document import read_document
 from quantscope.config.profiles import builtin_targets
 from quantscope.config.section import Section
+from quantscope.config.shortfall import Shortfall
 from quantscope.core import InputError, NumberFormat
 from quantscope.core.precision import PRECISIONS, SUBSTITUTES, Precision, PrecisionName
 from quantscope.targets.arithmetic import Arithmetic
 from quantscope.targets.encodings import FixedEncodings
 from quantscope.targets.export_rules import ExportRules
 from quantscope.targets.scaling import Scaling
-from quantscope.targets.support import OperatorSupport
+from quantscope.targets.support import OperatorSupport, check_operators
 
 Fusion: TypeAlias = Literal[
     "weighted_activation", "add_activation", "matmul_bias", "norm", "gelu", "silu", "hard_swish"
@@ -52,6 +53,7 @@ class Target(Section):
     description: str = ""
     verified_against: tuple[str, ...] = ()
     approximates: tuple[str, ...] = ()
+    shortfalls: tuple[Shortfall, ...] = ()
     bit_exact: bool = False
     precisions: tuple[PrecisionName | Literal["w16a8"], ...] = Field(min_length=1)
     tune_precisions: tuple[PrecisionName, ...] = ()
@@ -72,6 +74,12 @@ class Target(Section):
     arithmetic: Arithmetic = Arithmetic()
     support: OperatorSupport | None = None
     export: ExportRules = ExportRules()
+
+    @field_validator("shortfalls")
+    @classmethod
+    def _check_shortfalls(cls, shortfalls: tuple[Shortfall, ...]) -> tuple[Shortfall, ...]:
+        check_operators([name for one in shortfalls for name in one.operators])
+        return shortfalls
 
     @property
     def activation_formats(self) -> set[NumberFormat]:

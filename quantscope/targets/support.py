@@ -1,6 +1,6 @@
 """Which operators an accelerator runs, within which limits, and what its runtime does with the others."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
 import onnx.defs
@@ -118,14 +118,7 @@ class OperatorSupport(Section):
     @field_validator("operators", "fallback_for")
     @classmethod
     def _check_names(cls, rows: dict[str, Any]) -> dict[str, Any]:
-        names = [name for name, _ in _by_operator(rows)]
-        if repeated := first_repeated(names):
-            raise ValueError(f"{repeated} is listed twice. Keep one, with a list of alternatives if it needs several")
-        for name in names:
-            # A name with a dot is of another domain, which onnx does not define.
-            if "." not in name and not onnx.defs.has(name):
-                closest = nearest(name, {schema.name for schema in onnx.defs.get_all_schemas()})
-                raise ValueError(f"ONNX has no operator {name!r}. Did you mean {closest}?")
+        check_operators([name for name, _ in _by_operator(rows)], once=True)
         return rows
 
     @field_validator("operators")
@@ -143,6 +136,16 @@ class OperatorSupport(Section):
 
     def fallback_of(self, operator: str) -> Fallback:
         return next((row for name, row in _by_operator(self.fallback_for) if name == operator), self.fallback)
+
+
+def check_operators(names: Sequence[str], once: bool = False) -> None:
+    if once and (repeated := first_repeated(names)):
+        raise ValueError(f"{repeated} is listed twice. Keep one, with a list of alternatives if it needs several")
+    for name in names:
+        # A name with a dot is of another domain, which onnx does not define.
+        if "." not in name and not onnx.defs.has(name):
+            closest = nearest(name, {schema.name for schema in onnx.defs.get_all_schemas()})
+            raise ValueError(f"ONNX has no operator {name!r}. Did you mean {closest}?")
 
 
 def _by_operator(rows: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -6,6 +6,7 @@ import re
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 from tiny import config_for, network_of, normal, save_model, small_cnn
 
@@ -330,3 +331,10 @@ def test_a_float_tensor_that_a_concat_reads_enters_the_prototxt(tmp_path):
         ("", "Data"),
         ("_netFormat", "DataConvert"),
     ]
+
+
+@pytest.mark.parametrize("target", ["tidl", "tidl-tda4vm", "ethos-u", "litert-micro"])
+def test_a_qdq_export_has_a_static_batch(tmp_path, target):
+    result = quantscope.export(config_for(small_cnn(tmp_path), IMAGES, target=target), output=tmp_path / "out")
+    assert onnx.load(result.files[0]).graph.input[0].type.tensor_type.shape.dim[0].dim_value == 1
+    assert any("takes static shapes, and input 'x'" in warning for warning in result.warnings)

@@ -8,6 +8,7 @@ import numpy as np
 from quantscope.core import InputError, listing
 from quantscope.core.formats import INT16
 from quantscope.model import Graph, operators
+from quantscope.model.stand_in import free_axes
 from quantscope.quant import LayerPlan, LayerSettings, Plan
 from quantscope.quant.grid import Grid
 from quantscope.quant.transforms.editor import Editor
@@ -36,6 +37,10 @@ def write(request: ExportRequest) -> WrittenFiles:
     written.files.append(request.save_json(options, "tidl_options.json"))
     model = f"model_tidl.onnx (opset {graph.opsets['']})" if needs_model else request.model.path.name
     written.notes.append(f"Compile {model} with these options, and check a trace with `quantscope compare`.")
+    written.notes += [
+        f"TIDL takes static shapes, and input {spec.name!r} is {spec.shape_text}. Fix it before you compile."
+        for spec in filter(free_axes, graph.inputs)
+    ]
     if has_ranges:
         text, unknown = prototxt_of(plan, is_asymmetric=_scale_type(plan.target) == 4)
         (request.folder / _PROTOTXT).write_text(text, "utf-8")

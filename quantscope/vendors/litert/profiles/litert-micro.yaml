@@ -36,7 +36,7 @@ fixed_encodings:
     int8: {scale: 0.0078125}
   LogSoftmax:
     int8: {scale: 0.0625, zero_point: 127}
-export: {form: native}
+export: {form: native, static_shapes: true}
 arithmetic:
   narrow:
     accumulator_bits: 32

@@ -7,7 +7,13 @@ verified_against:
 approximates:
   - HTP's arithmetic is not public, and none is taken from the emulator. Sums are exact here, and round once.
   - Softmax, norms, GELU and other functions are computed in float and then rounded. HTP approximates them.
-  - fp16 and mixed precision can flatter. On the emulator, one attention block was 28 dB worse in fp16, and one mixed scheme 3 dB.
+shortfalls:
+  - {db: 1.3, precisions: [int8, w8a16], seen: "the worst of eight models on the HTP emulator. Others were as much too low"}
+  - {db: 14, precisions: [fp16], seen: "the worst of five models on the HTP emulator"}
+  - db: 28
+    precisions: [fp16]
+    operators: [Tanh, Sigmoid]
+    seen: a Tanh or a Sigmoid after a MatMul, on the HTP emulator
 precisions: [int8, w8a16, fp16]
 tune_precisions: [int8, w8a16]
 activations:

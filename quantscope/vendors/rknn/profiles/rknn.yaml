@@ -5,13 +5,14 @@ verified_against:
   - Rockchip's API reference and operator lists, release 2.3.2, and the encodings that rknn-toolkit2 2.5.0 reports.
   - The output SQNR of exports, and of the toolkit's own quantization, in that toolkit's simulator. No board was used.
 approximates:
-  - On six models, the simulator gave an int8 export 0.1 to 2.4 dB less than was predicted. Leave that margin.
   - The NPU's arithmetic is not public, and none is taken from the simulator. Sums are exact here, and round once.
   - Softmax, norms and activation functions are computed in float and then rounded.
   - >-
     Weights are symmetric, as they are in the export. When the toolkit quantizes a float model itself they are
     asymmetric, and it fuses more layers and narrows some ranges.
   - The toolkit's 16-bit integer modes, and its modes with integer weights and fp16 activations, are not modelled.
+shortfalls:
+  - {db: 2.5, precisions: [int8], seen: "the worst of six exports in rknn-toolkit2's simulator, where all were too high"}
 precisions: [int8, fp16, amp]
 tune_precisions: [int8, amp]
 activations:

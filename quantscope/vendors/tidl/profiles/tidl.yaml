@@ -30,6 +30,7 @@ fusions: [weighted_activation, add_activation, matmul_bias, norm, gelu, silu]
 arithmetic:
   narrow: {accumulator_bits: 32, multiplier_bits: 8, rounding: half_up}
   wide: {accumulator_bits: 64, multiplier_bits: 8, rounding: half_up}
+export: {static_shapes: true}
 support:
   source: >-
     The table of ONNX operators in TI's Processor SDK 12.00, and its importer's checks on convolutions, pooling and
