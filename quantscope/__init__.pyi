@@ -21,6 +21,7 @@ from .core import (
     InputError as InputError,
     QuantscopeError as QuantscopeError,
     Sample as Sample,
+    Tensor as Tensor,
 )
 from .results import (
     Bisection as Bisection,

@@ -41,11 +41,13 @@ def evaluate(
     overrides: Sequence[str] = (),
     progress: bool = False,
     scheduler: str | None = None,
+    resume: bool = False,
 ) -> Report:
-    """Run every scheme of a config, and compare it with the fp32 model.
+    """Run every scheme, trace and device of a config, and compare it with the fp32 model.
 
     The result is saved in `output`, else in the config's own. A config built in code that names none saves nothing.
     Each override is `dotted.key=value`. `scheduler` is the address of a Dask scheduler to spread the samples over.
+    With `resume`, a device is not asked again for the samples that it ran in the last such call.
     Raises `InputError` for bad input and `EngineError` for other failures.
     """
     config = load_config(config_or_path, overrides)
@@ -53,9 +55,8 @@ def evaluate(
 
     config_file = Path(config_or_path) if isinstance(config_or_path, str | os.PathLike) else None
     with scheduled_by(scheduler):
-        return run_evaluation(
-            config, output_folder(config, output), progress, config_file, overridden(config_or_path, overrides)
-        )
+        changes = overridden(config_or_path, overrides)
+        return run_evaluation(config, output_folder(config, output), progress, config_file, changes, resume)
 
 
 def compare(

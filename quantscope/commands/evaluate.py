@@ -11,6 +11,7 @@ from quantscope.commands.experiment import Experiment, open_experiment
 from quantscope.commands.schemes import BaselineResult, run_schemes
 from quantscope.config.overrides import SettingChange
 from quantscope.config.root import BASELINE, Config
+from quantscope.device.live.files import device_files
 from quantscope.findings.importer import with_importer_check
 from quantscope.metrics import Scorer
 from quantscope.quant.encodings_file import encodings_json
@@ -31,10 +32,11 @@ def run_evaluation(
     progress: bool,
     config_file: Path | None = None,
     overrides: Sequence[SettingChange] = (),
+    resume: bool = False,
 ) -> Report:
     log = RunLog()
     folders = [f"traces/{name}" for name in (BASELINE, *config.schemes)] if config.save_traces else []
-    folders += [f"reproducers/{name}" for name in config.traces]
+    folders += [f"reproducers/{name}" for name in (*config.traces, *config.devices)]
     with staged(output, folders) as folder:
         experiment = open_experiment(config, as_evidence=True)
         if config.traces:
@@ -50,7 +52,7 @@ def run_evaluation(
         if config.signoff:
             samplings = [experiment.sampling, *(opened[name].sampling for name in config.traces)]
             grouped = any(len(one.groups) for one in samplings)
-            check_signoff(config.signoff, [*config.schemes, *config.traces], outline, scorer, grouped)
+            check_signoff(config.signoff, [*config.schemes, *config.traces, *config.devices], outline, scorer, grouped)
         provenance = Provenance(
             config, _opened_files(experiment), experiment.cache_keys.hashes, output, config_file, overrides
         )
@@ -68,6 +70,12 @@ def run_evaluation(
             details |= scheme.details
         for name, run, arrays in run_traces(experiment, opened, plans, folder, progress) if config.traces else ():
             runs[name], datasets[name] = run, opened[name].dataset
+            details |= arrays
+        for name in config.devices:
+            from quantscope.commands.devices import run_device
+
+            runs[name], arrays = run_device(experiment, name, scorer, plans, runs, folder, resume, progress)
+            datasets[name] = experiment.splits.eval
             details |= arrays
         runs = with_importer_check(runs, config.schemes, experiment.network, experiment.target, experiment.compared)
         log.lap("measure")
@@ -97,6 +105,7 @@ def _opened_files(experiment: Experiment) -> dict[str, Sequence[Path]]:
         "data.eval": experiment.splits.eval.files(),
         "data.calibration": [] if calibration is None else calibration.files(),
         **{f"schemes.{name}.encodings": experiment.cache_keys.encodings_files(one) for name, one in schemes.items()},
+        **{f"devices.{name}.model": device_files(one) for name, one in experiment.config.devices.items()},
     }
 
 

@@ -3,10 +3,11 @@
 from dataclasses import replace
 from pathlib import Path
 
-from quantscope.commands.experiment import open_experiment
+from quantscope.commands.experiment import Experiment, open_experiment
 from quantscope.compare.export_check import check_export
 from quantscope.config.root import Config
 from quantscope.core import InputError
+from quantscope.quant import Plan
 from quantscope.report.folder import staged
 from quantscope.results import Export, ExportFormat
 from quantscope.vendors.exporters import ExportRequest, exporters
@@ -19,13 +20,12 @@ def run_export(
         assert folder
         experiment = open_experiment(config)
         name, scheme = experiment.scheme_without_passes(scheme_name, "export")
-        plan = experiment.plan_for_no_engine(name, scheme, progress)
-        loaded, settings = experiment.loaded, experiment.resolve(name, scheme).settings
-        if loaded.network.host:  # the fp32 parent need not have the tensors of the cut
-            plan, loaded = plan.before_cut(), replace(loaded, network=loaded.network.before_cut(), reference=None)
-        request = ExportRequest(
-            plan, settings, loaded.model, loaded.network, len(experiment.calibration), native, folder
+        request = export_request(
+            experiment, name, experiment.plan_for_no_engine(name, scheme, progress), native, folder
         )
+        plan, loaded = request.plan, experiment.loaded
+        if loaded.network.host:  # the fp32 parent need not have the tensors of the cut
+            loaded = replace(loaded, network=request.network, reference=None)
         written = exporters()[to](request)
         checked = check_export(loaded, plan, written, folder, experiment.prepared(experiment.splits.eval))
         files = [output / file for file in written.files]
@@ -44,6 +44,14 @@ def run_export(
         notes=notes,
         warnings=warnings,
     )
+
+
+def export_request(experiment: Experiment, scheme: str, plan: Plan, native: bool, folder: Path) -> ExportRequest:
+    """An export ends at the model's cut."""
+    network, settings = experiment.network, experiment.resolve(scheme, experiment.config.schemes[scheme]).settings
+    if network.host:
+        plan, network = plan.before_cut(), network.before_cut()
+    return ExportRequest(plan, settings, experiment.loaded.model, network, len(experiment.calibration), native, folder)
 
 
 def _refuse_to_replace_inputs(inputs: list[Path], files: list[Path]) -> None:

@@ -59,7 +59,7 @@ class SchemeResult:
 def run_schemes(
     experiment: Experiment, scorer: Scorer, traces: Path | None, log: RunLog, progress: bool
 ) -> tuple[BaselineResult, dict[str, SchemeResult], dict[str, Plan]]:
-    """The plans are those that had to be made: of schemes that were not in the cache, or that a trace expects."""
+    """The plans are those that had to be made: of schemes that were not in the cache, or that a device needs."""
     config, keys = experiment.config, experiment.cache_keys
     places = {name: keys.scheme(scheme).given(name) for name, scheme in config.schemes.items()}
     for name, scheme in config.schemes.items():
@@ -70,6 +70,7 @@ def run_schemes(
     if progress and len(missing) < len(results):
         print(f"From the cache: {', '.join(name for name in results if name not in missing)}", file=sys.stderr)
     wanted = {*missing, *(trace.expect for trace in config.traces.values())}
+    wanted.update(name for device in config.devices.values() for name in (device.scheme, device.expect))
     schemes = {name: scheme for name, scheme in config.schemes.items() if name in wanted}
     plans, planner = experiment.planned(schemes, progress)
     log.lap("calibrate")

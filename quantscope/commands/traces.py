@@ -27,12 +27,12 @@ def run_traces(
     config, diagnoses = experiment.config, {}
     for name, trace in traces.items():
         with naming(name):
-            compared, plan = range(config.compare.samples_of(len(trace.dataset))), plans.get(trace.source.expect or "")
+            compared, plan = range(config.compare.samples_of(len(trace.dataset))), plans.get(trace.expect or "")
             diagnoses[name] = diagnose(trace.matched, compared, experiment.target, plan)
     for name, trace in traces.items():
-        diagnosis, reference, expected = diagnoses[name], diagnoses.get(trace.source.reference or ""), None
+        diagnosis, reference, expected = diagnoses[name], diagnoses.get(trace.reference or ""), None
         with naming(name), ExitStack() as stack:
-            if scheme := trace.source.expect:
+            if scheme := trace.expect:
                 expected = plans[scheme], stack.enter_context(closing(experiment.open_engine(scheme, plans[scheme])))
             measured = measure_trace(
                 name, trace, diagnosis, reference, expected, experiment.loaded, config.compare, progress

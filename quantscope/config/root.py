@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from quantscope.config.data import Data
+from quantscope.config.devices import DeviceSource, check_schemes, without_needless_calibration
 from quantscope.config.document import Document, read_document
 from quantscope.config.profiles import builtin_targets, check_target
 from quantscope.config.scheme import EngineName, Scheme
@@ -90,6 +91,7 @@ class Config(Section):
     data: Data
     postprocess: Hook | None = None
     schemes: dict[str, Scheme] = {}
+    devices: dict[str, DeviceSource] = {}
     compare: Compare = Compare()
     metrics: tuple[str, ...] = ()
     signoff: Signoff | None = None
@@ -116,13 +118,13 @@ class Config(Section):
         parts = [name.rpartition(":") for name in names]
         return tuple(f"{existing_path(file, info)}:{name}" if file else name for file, _, name in parts)
 
-    @field_validator("schemes", "traces", "metrics", "compare", mode="before")
+    @field_validator("schemes", "traces", "devices", "metrics", "compare", mode="before")
     @classmethod
     def _allow_empty(cls, value: Any, info: ValidationInfo) -> Any:
         """A section whose entries are all commented out."""
         return cls.model_fields[str(info.field_name)].default if value is None else value
 
-    @field_validator("schemes", "traces")
+    @field_validator("schemes", "traces", "devices")
     @classmethod
     def _check_names(cls, runs: dict[str, Any]) -> dict[str, Any]:
         _check_run_names(list(runs))
@@ -131,13 +133,16 @@ class Config(Section):
     @model_validator(mode="before")
     @classmethod
     def _default_data(cls, value: Any) -> Any:
-        return with_default_data(value)
+        return without_needless_calibration(with_default_data(value))
 
     @model_validator(mode="after")
     def _check_runs(self) -> Self:
-        if not self.schemes and not self.traces:
-            raise ValueError("there is nothing to run. Add `schemes`, such as {int8: {precision: int8}}, or `traces`")
-        _check_run_names([*self.schemes, *self.traces])
+        if not (names := [*self.schemes, *self.traces, *self.devices]):
+            raise ValueError(
+                "there is nothing to run. Add `schemes`, such as {int8: {precision: int8}}, or `traces` or `devices`"
+            )
+        _check_run_names(names)
+        check_schemes(self.devices, self.schemes)
         check_links(self.traces, self.schemes)
         return self
 

@@ -43,7 +43,7 @@ def existing_path(path: str | Path, info: ValidationInfo) -> Path:
     return resolved
 
 
-def _hook(reference: str, info: ValidationInfo) -> str:
+def hook_reference(reference: str, info: ValidationInfo) -> str:
     file, _, name = reference.rpartition(":")
     if not file.endswith(".py") or not name.isidentifier():
         raise ValueError(f"{reference!r} is not a hook. Write it as file.py:name")
@@ -58,6 +58,6 @@ def _not_boolean(value: Any) -> Any:
 
 AnyPath = Annotated[Path, AfterValidator(resolve_path)]
 ExistingPath = Annotated[Path, AfterValidator(existing_path)]
-Hook = Annotated[str, AfterValidator(_hook)]
+Hook = Annotated[str, AfterValidator(hook_reference)]
 Integer = Annotated[int, BeforeValidator(_not_boolean)]
 Number = Annotated[float, BeforeValidator(_not_boolean)]

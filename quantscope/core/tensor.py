@@ -1,10 +1,11 @@
 """What a run delivers: tensors as the hardware holds them, whether from an engine or from a device's dump."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from quantscope.core.arrays import Array
 from quantscope.core.encoding import Encoding, plain_encoding
@@ -16,6 +17,21 @@ class Tensor:
 
     codes: Array
     encoding: Encoding | None
+
+    @classmethod
+    def of(cls, codes: ArrayLike, scale: ArrayLike, zero_point: ArrayLike = 0, axis: int | None = None) -> Self:
+        """Codes that stand for `(codes - zero_point) * scale`. With a scale for each channel, give their `axis`."""
+        values = np.asarray(codes)
+        if np.any(np.asarray(zero_point) % 1):
+            raise ValueError("a zero point must be a whole number")
+        if values.dtype.kind == "f" and np.any(np.asarray(scale) != 1):
+            raise ValueError(f"codes are integers, not {values.dtype}")
+        encoding = Encoding.of(values.dtype, scale, zero_point, axis)
+        if encoding.axis is None:
+            return cls(values, encoding)
+        if not -values.ndim <= encoding.axis < values.ndim or values.shape[encoding.axis] != encoding.scale.size:
+            raise ValueError(f"{encoding.scale.size} scales do not fit axis {axis} of {list(values.shape)}")
+        return cls(values, replace(encoding, axis=encoding.axis % values.ndim))
 
     @classmethod
     def plain(cls, values: Array) -> Self:

@@ -30,17 +30,17 @@ def describe_trace(
     uneven: Sequence[Finding],
 ) -> Run:
     """Reproducers go into `folder`, where there is one."""
-    source, matched, names = trace.source, trace.matched, trace_row_names(diagnosis.matched)
+    matched, names = trace.matched, trace_row_names(diagnosis.matched)
     differences = find_differences(matched, reference.matched, diagnosis.view.positions) if reference else {}
     if reference:
-        diagnosis = with_departures(diagnosis, reference, differences, str(source.reference))
-    layers, outputs = trace_rows(diagnosis, measured.statistics[name], measured.statistics.get(source.expect or ""))
+        diagnosis = with_departures(diagnosis, reference, differences, str(trace.reference))
+    layers, outputs = trace_rows(diagnosis, measured.statistics[name], measured.statistics.get(trace.expect or ""))
     faults, reproducers = _faults(name, diagnosis, names, folder)
     findings = [
         *wording.input_findings(diagnosis, names),
         *wording.nonfinite_findings(diagnosis, layers, outputs),
         *faults,
-        *wording.encoding_findings(diagnosis, layers, str(source.expect)),
+        *wording.encoding_findings(diagnosis, layers, str(trace.expect)),
     ]
     findings.sort(key=lambda finding: finding.severity != "error")
 
@@ -69,14 +69,14 @@ def describe_trace(
         unjudged_layers=[names[tensor] for tensor, result in diagnosis.results.items() if result.is_blind],
         rescaled_layers=[names[tensor] for tensor in diagnosis.matched.cuts if tensor in diagnosis.view.gains],
         reproducers=reproducers,
-        expect=source.expect,
+        expect=trace.expect,
         rounding=diagnosis.expectation.rounding if diagnosis.expectation else {},
-        reference=source.reference,
+        reference=trace.reference,
         first_difference=names[first_difference] if first_difference else None,
     )
     remarks = list(notes(diagnosis, names))
     if reference:
-        remarks.append(reference_note(str(source.reference), differences, names))
+        remarks.append(reference_note(str(trace.reference), differences, names))
     return Run(
         source="trace",
         layers=layers,

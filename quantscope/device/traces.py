@@ -31,12 +31,13 @@ from quantscope.vendors.trace import for_samples
 class OpenedTrace:
     """A trace with its inputs, matched to the model. `notes` say which task metrics its `scorer` lacks, and why."""
 
-    source: TraceSource
     dataset: Dataset
     matched: MatchedTrace
     scorer: Scorer
     notes: list[str]
     sampling: Sampling
+    expect: str | None
+    reference: str | None = None
 
 
 @contextmanager
@@ -62,11 +63,12 @@ def open_traces(
             matched = _match(source, dataset, loaded)
             possible, notes = _possible_metrics(metrics, postprocess, dataset, matched)
             scorer = Scorer(possible, postprocess if possible else None, dataset, loaded.network.graph.outputs)
-            traces[name] = OpenedTrace(source, dataset, matched, scorer, notes, Sampling.of(dataset, used(source)))
+            sampling = Sampling.of(dataset, used(source))
+            traces[name] = OpenedTrace(dataset, matched, scorer, notes, sampling, source.expect, source.reference)
     for name, trace in traces.items():
-        if trace.source.reference:
+        if trace.reference:
             with naming(name):
-                _check_reference(trace, traces[trace.source.reference])
+                _check_reference(trace, traces[trace.reference])
     return traces
 
 
@@ -121,11 +123,9 @@ def _check_reference(trace: OpenedTrace, reference: OpenedTrace) -> None:
         for name, values in one.inputs.items()
     )
     if not is_same:
-        raise InputError(f"its reference, {trace.source.reference}, has other inputs. Dump both from the same samples.")
+        raise InputError(f"its reference, {trace.reference}, has other inputs. Dump both from the same samples.")
     if trace.matched.cuts.keys().isdisjoint(reference.matched.cuts):
-        raise InputError(
-            f"it has no tensor in common with its reference, {trace.source.reference}. Remove `reference`."
-        )
+        raise InputError(f"it has no tensor in common with its reference, {trace.reference}. Remove `reference`.")
 
 
 def measure_trace(
@@ -140,12 +140,12 @@ def measure_trace(
 ) -> Measurements:
     """The trace under its name, and the `expect` scheme on the same inputs under the scheme's."""
     with closing(baseline_for(trace.matched, loaded)) as baseline:
-        runner = TraceRunner(diagnosis.view, baseline)
+        runner = TraceRunner(diagnosis.view, baseline, trace.dataset)
         runners: dict[str, Runner] = {name: runner}
-        if expected and (scheme := trace.source.expect):
+        if expected and (scheme := trace.expect):
             layers = tuple(tensor for tensor in runner.layers if tensor in expected[0].encodings)
             runners[scheme] = SchemeRunner(scheme, *expected, layers, cuts=())
-        other = TraceRunner(reference.view, baseline) if reference else None
+        other = TraceRunner(reference.view, baseline, trace.dataset) if reference else None
         samples = trace.dataset if runner.outputs else trace.dataset.take(len(diagnosis.view.positions))
         measurer = Measurer(baseline, runners, trace.scorer, compare, reference=other)
         measured = measurer.measure(PreparedSamples(samples, loaded.model), progress)
@@ -169,9 +169,10 @@ def trace_details(name: str, trace: OpenedTrace, measured: Measurements) -> dict
 
 
 class TraceRunner:
-    """The `Runner` of a trace. It reads what the device held, at the sample's `index`."""
+    """The `Runner` of a trace. It reads what the device held on each sample of `dataset`."""
 
-    def __init__(self, view: DeviceView, baseline: Baseline) -> None:
+    def __init__(self, view: DeviceView, baseline: Baseline, dataset: Dataset) -> None:
+        self._positions = {index: position for position, index in enumerate(dataset.indices)}
         self._view, matched, network = view, view.matched, baseline.model
         real = [name for name in matched.matches if name in baseline.names and network.dtypes[name].kind == "f"]
         # A tensor of the wrong shape cannot be replayed from, and must not stop the others from being.
@@ -181,7 +182,7 @@ class TraceRunner:
 
     def run(self, sample: Sample, all_layers: bool) -> Frame:
         names = dict.fromkeys((*(self.layers if all_layers else ()), *self.outputs))
-        return Frame({name: self._view.tensor(name, sample.index) for name in names})
+        return Frame({name: self._view.tensor(name, self._positions[sample.index]) for name in names})
 
 
 def baseline_for(matched: MatchedTrace, loaded: LoadedModel) -> Baseline:

@@ -40,7 +40,7 @@ def checked(report: Report) -> list[ScopeNote]:
 def not_checked(report: Report) -> list[ScopeNote]:
     runs, statements = report.runs.values(), []
     if all(run.source == "scheme" for run in runs):
-        statements.append(ScopeNote("Nothing was measured on a device. To check one, add its trace to the config."))
+        statements.append(ScopeNote("Nothing was measured on a device. To check one, add `devices` or `traces`."))
     if not any(run.metrics for run in runs):
         statements.append(ScopeNote("No task metric was measured. Tensor error alone does not give accuracy."))
     if report.target and report.target.approximates:
@@ -64,8 +64,11 @@ def _merged(by_run: dict[str, list[ScopeNote]]) -> list[ScopeNote]:
 def _run_checked(run: Run) -> Iterator[ScopeNote]:
     if trace := run.trace:
         against = f"the trace {trace.reference}, not the baseline," if trace.reference else "the baseline"
+        how = f"Read from a trace ({trace.format}) of"
+        if run.device:
+            how = f"Run live by {run.device.runner}{f' ({run.device.runtime})' if run.device.runtime else ''} on"
         yield ScopeNote(
-            f"Read from a trace ({trace.format}) of {counted(trace.samples, 'sample')}. Its "
+            f"{how} {counted(trace.samples, 'sample')}. Its "
             f"{counted(len(run.layers), 'matched tensor')} cover {math.floor(trace.coverage_pct)}% of the computing "
             f"layers, and were compared with {against} on {counted(trace.compared, 'sample')}."
         )
@@ -113,6 +116,10 @@ def _gaps(run: Run) -> Iterator[tuple[Sequence[str], str, str, bool]]:
         yield skipped, "layer", text + ", so skipped by rules: {}.", False
     doubtful = [f"{row.trace_name} as {row.name}" for row in run.layers if row.doubtful]
     yield doubtful, "tensor", "Matched with doubt: {}.", True
+    if device := run.device:
+        yield device.cpu_nodes, "node", "Fell back to the runtime's own CPU kernels: {}.", True
+        changed = [output.name for output in device.changed_by_taps]
+        yield changed, "output", "Changed by exposing the layers, whose rows are thus of another build: {}.", True
     if trace := run.trace:
         yield trace.missing_outputs, "model output", "Not in the trace: {}.", True
         yield trace.unmatched_layers, "layer", "Not in the trace: {}.", trace.coverage_pct < 100

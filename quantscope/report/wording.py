@@ -171,6 +171,8 @@ def device_answers(report: Report) -> Iterator[tuple[str, str]]:
 
 def origin(run: Run) -> str:
     """Where a run's numbers come from, in a few words."""
+    if run.device:
+        return f"live device, {run.device.runner}"
     if run.source == "trace":
         return "device trace"
     arithmetic = {row.arithmetic for row in run.layers}

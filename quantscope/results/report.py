@@ -10,7 +10,7 @@ from quantscope.results.inspection import PlacedLayer
 from quantscope.results.mac_split import MacSplit
 from quantscope.results.record import Record
 from quantscope.results.signoff import Basis, Digests, Objection, RuleResult, Shifts, TargetFacts, Verdict
-from quantscope.results.trace import MatchedBy, TraceSummary
+from quantscope.results.trace import DeviceSummary, MatchedBy, TraceSummary
 
 Status: TypeAlias = Literal["ok", "exact", "nonfinite", "zero_reference", "shape_mismatch", "data_dependent"]
 LayerArithmetic: TypeAlias = Literal["integer", "simulated", "float"]
@@ -116,9 +116,9 @@ class FloatNode(Record):
 
 
 class Run(Record):
-    """A scheme as an engine executed it, or a device's trace."""
+    """A scheme as an engine executed it, a device's trace, or a live device, whose layers are a `trace` too."""
 
-    source: Literal["scheme", "trace"]
+    source: Literal["scheme", "trace", "device"]
     engine: Literal["tvm", "onnxruntime"] | str | None = None
     engine_reason: str | None = None
     plan_hash: str | None = None
@@ -133,6 +133,7 @@ class Run(Record):
     cpu_layers: list[PlacedLayer] = []
     uncompared_layers: list[str] = []
     trace: TraceSummary | None = None
+    device: DeviceSummary | None = None
     compile: BuildSummary | None = None
     notes: list[str] = []
     findings: list[Finding] = []

@@ -1,4 +1,4 @@
-"""What `report.json` holds for a device's trace, beside its rows. docs/traces.md defines each field."""
+"""What `report.json` holds for a trace or a live device, beside its rows: see docs/traces.md and docs/devices.md."""
 
 from typing import Literal, TypeAlias
 
@@ -46,3 +46,23 @@ class TraceSummary(Record):
     rounding: dict[str, RoundingRule] = {}
     reference: str | None = None
     first_difference: str | None = None
+
+
+class TappedOutput(Record):
+    """An output that changes on so many `samples` when the layers are exposed. The figures are against fp32."""
+
+    name: str
+    samples: int
+    untapped_sqnr_db: float | None
+    tapped_sqnr_db: float | None
+
+
+class DeviceSummary(Record):
+    """How a live device ran. Of its `samples`, `reused` were run by an earlier command. `cpu_nodes` fell back."""
+
+    runner: str
+    runtime: str | None = None
+    samples: int
+    reused: int = 0
+    cpu_nodes: list[str] = []
+    changed_by_taps: list[TappedOutput] = []

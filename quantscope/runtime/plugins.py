@@ -1,4 +1,4 @@
-"""Engines and trace readers by name: quantscope's own, and those that installed packages declare as entry points."""
+"""Engines, device runners and trace readers by name: quantscope's own, and installed packages' entry points."""
 
 from collections.abc import Mapping
 from importlib.metadata import EntryPoint, entry_points
@@ -9,6 +9,12 @@ from quantscope.core import InputError
 OWN_ENGINES = {
     "onnxruntime": "quantscope.engines.onnxruntime:OnnxRuntimeEngine",
     "tvm": "quantscope.engines.tvm.engine:TvmEngine",
+}
+OWN_RUNNERS = {
+    "command": "quantscope.vendors.command.runner:CommandRunner",
+    "litert": "quantscope.vendors.litert.runner:LiteRtRunner",
+    "onnxruntime": "quantscope.vendors.onnx.runner:OrtRunner",
+    "qnn": "quantscope.vendors.qnn.runner:QnnRunner",
 }
 
 
@@ -36,3 +42,7 @@ def load_plugin(entry: EntryPoint) -> Any:
 
 def registered_engines() -> dict[str, EntryPoint]:
     return registered("quantscope.engines", OWN_ENGINES)
+
+
+def registered_runners() -> dict[str, EntryPoint]:
+    return registered("quantscope.runners", OWN_RUNNERS)

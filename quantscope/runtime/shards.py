@@ -7,11 +7,13 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from quantscope.core import InputError
 
 if TYPE_CHECKING:
+    from tqdm import tqdm
+
     from quantscope.runtime.cluster import Cluster
 
 # Fixed, so that sums are added in the same order however many threads or workers there are.
@@ -74,20 +76,23 @@ def map_samples(
     return list(_map(lambda shard: work(shard[0]), [(position,) for position in positions], label, portable))
 
 
-def _map(work: Callable[[Shard], Result], shards: list[Shard], label: str | None, portable: bool) -> Iterator[Result]:
+def progress_bar(label: str | None, samples: int) -> "tqdm[NoReturn]":
+    """On stderr, and only with a `label`."""
     from tqdm import tqdm
 
+    # A log file gets a line now and then, not a redraw ten times a second.
+    interval = 0.1 if sys.stderr.isatty() else 15
+    return tqdm(
+        None, label, samples, leave=False, mininterval=interval, delay=interval, disable=not label, unit=" samples"
+    )
+
+
+def _map(work: Callable[[Shard], Result], shards: list[Shard], label: str | None, portable: bool) -> Iterator[Result]:
     if not shards:
         return
     cluster = _cluster.get() if portable else None
     results = cluster.map(work, shards) if cluster else _on_threads(work, shards)
-    # A log file gets a line now and then, not a redraw ten times a second.
-    interval = 0.1 if sys.stderr.isatty() else 15
-    total = sum(map(len, shards))
-    bar = tqdm(
-        None, label, total, leave=False, mininterval=interval, delay=interval, disable=not label, unit=" samples"
-    )
-    with closing(results), bar:
+    with closing(results), progress_bar(label, sum(map(len, shards))) as bar:
         for shard, result in zip(shards, results, strict=True):
             bar.update(len(shard))
             yield result

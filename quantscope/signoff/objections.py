@@ -83,7 +83,7 @@ def _doubts(report: Report, run: Run, paired: Paired | None, scoreboard: Scorebo
 def _weak_samples(run: Run) -> Iterator[Objection]:
     if (basis := run.basis) is None:
         return
-    if run.source == "scheme" and basis.counted < FEWEST_SAMPLES:
+    if run.source != "trace" and basis.counted < FEWEST_SAMPLES:
         message = (
             f"Only {basis.counted} distinct sample(s) count, too few to judge by: evaluate {FEWEST_SAMPLES} or more."
         )

@@ -66,6 +66,7 @@ class Provenance:
             known.update(Path(digest.path) / name for name in checksums.listings.get(digest.sha256, ()))
         sources = [source for source in (config.data.eval, config.data.calibration) if isinstance(source, Source)]
         hooks = [*config.scoring_hooks, *(hook for source in sources for hook in source.hooks)]
+        hooks += [device.runner for device in config.devices.values() if device.is_hook]
         read = imported_files()
         # A file that was written during the run is the hook's own log or scratch.
         code = [path for path in (*map(hook_file, hooks), *read) if path.suffix == ".py" and hashes.predates(path)]
@@ -110,10 +111,13 @@ def _named_paths(config: Config) -> Iterator[tuple[str, Path]]:
     if config.postprocess:
         yield "postprocess", hook_file(config.postprocess)
     yield from (("metrics", hook_file(name)) for name in config.metrics if ":" in name)
+    yield from (
+        (f"devices.{name}.runner", hook_file(one.runner)) for name, one in config.devices.items() if one.is_hook
+    )
     for name, scheme in config.schemes.items():
         if scheme.compile:
             yield from ((f"schemes.{name}.compile", file) for file in scheme.compile.files)
-    for key, value in config.model_dump(exclude={"model", "baseline", "data", "output", "cache"}).items():
+    for key, value in config.model_dump(exclude={"model", "baseline", "data", "devices", "output", "cache"}).items():
         yield from _paths_in(value, key)
 
 

@@ -28,7 +28,7 @@ function drawDetail(page) {
 function facts(run, row) {
   const output = run.outputs.get(row.position);
   const grid = row.scale == null ? "" : `, scale ${row.scale}, zero point ${row.zero_point}`;
-  const arithmetic = run.source === "trace" ? "on the device" : `${row.arithmetic} arithmetic`;
+  const arithmetic = run.source !== "scheme" ? "on the device" : `${row.arithmetic} arithmetic`;
   const explained = row.explained_sqnr_db == null ? "" : `; quantization explains ${withUnit(row.explained_sqnr_db)}`;
   const known = (value, text) => (value == null ? null : text);
   return [

@@ -18,21 +18,34 @@ _EMULATED_CHIP = "57"
 def open_model(path: Path) -> Callable[[dict[str, Any]], Any]:
     """It fails if any node would be left to the CPU, unless the analysis left some there too."""
     import onnxruntime as ort
-    import onnxruntime_qnn as qnn
 
-    ort.disable_telemetry_events()
-    ort.register_execution_provider_library(qnn.get_ep_name(), qnn.get_library_path())
-    settings = {"backend_path": qnn.get_qnn_htp_path(), "offload_graph_io_quantization": "0"}
-    if platform.machine().lower() in ("x86_64", "amd64"):
-        settings["soc_model"] = _EMULATED_CHIP
     options = ort.SessionOptions()
     if not _needs_cpu(path):
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-    options.add_provider_for_devices(
-        [one for one in ort.get_ep_devices() if one.ep_name == qnn.get_ep_name()], settings
-    )
-    session = ort.InferenceSession(str(path), options, enable_fallback=False)
+    session = open_session(path, options, {})
     return lambda feed: session.run(None, feed)
+
+
+def is_emulated() -> bool:
+    return platform.machine().lower() in ("x86_64", "amd64")
+
+
+def open_session(path: Path, options: Any, settings: dict[str, str]) -> Any:
+    """`settings` are the provider's options."""
+    import onnxruntime as ort
+    import onnxruntime_qnn as qnn
+
+    ort.disable_telemetry_events()
+    if not any(one.ep_name == qnn.get_ep_name() for one in ort.get_ep_devices()):
+        ort.register_execution_provider_library(qnn.get_ep_name(), qnn.get_library_path())
+    usual = {"offload_graph_io_quantization": "0"}
+    if "backend_type" not in settings:
+        usual["backend_path"] = qnn.get_qnn_htp_path()
+    if is_emulated():
+        usual["soc_model"] = _EMULATED_CHIP
+    devices = [one for one in ort.get_ep_devices() if one.ep_name == qnn.get_ep_name()]
+    options.add_provider_for_devices(devices, usual | settings)
+    return ort.InferenceSession(str(path), options, enable_fallback=False)
 
 
 def _needs_cpu(path: Path) -> bool:

@@ -1,0 +1,140 @@
+"""Runs a config's live devices: the whole evaluation set for outputs and metrics, the compared samples as a trace."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from quantscope.commands.experiment import Experiment
+from quantscope.commands.export import export_request
+from quantscope.compare.baseline import Baseline
+from quantscope.compare.measure import Measurer
+from quantscope.config.devices import DeviceSource
+from quantscope.config.root import BASELINE
+from quantscope.core import Array, InputError
+from quantscope.device.diagnosis.diagnosis import diagnose
+from quantscope.device.live.files import device_files
+from quantscope.device.live.journal import Journal
+from quantscope.device.live.process import RunnerProcess
+from quantscope.device.live.recording import Recording
+from quantscope.device.live.run import as_device_run
+from quantscope.device.live.taps import as_trace, changed_outputs, trace_map
+from quantscope.device.matching.matched import MatchedTrace
+from quantscope.device.run import describe_trace
+from quantscope.device.traces import OpenedTrace, measure_trace, trace_details
+from quantscope.findings.uneven import uneven_findings
+from quantscope.metrics import Scorer
+from quantscope.metrics.paired import Paired
+from quantscope.quant import Plan
+from quantscope.results import Run
+from quantscope.results.trace import DeviceSummary
+from quantscope.runtime.cache import Cache
+from quantscope.runtime.cache_entry import code_version, fingerprint
+from quantscope.vendors.exporters import exporters
+
+
+def run_device(
+    experiment: Experiment,
+    name: str,
+    scorer: Scorer,
+    plans: Mapping[str, Plan],
+    runs: Mapping[str, Run],
+    folder: Path | None,
+    resume: bool,
+    progress: bool,
+) -> tuple[Run, dict[str, Array]]:
+    """Its run, and its part of `details.npz`. `runs` are the schemes'."""
+    config, source, dataset = experiment.config, experiment.config.devices[name], experiment.splits.eval
+    sampling, samples = experiment.sampling, experiment.prepared(dataset)
+    counted = int(sampling.counted.sum())
+    compared, plan = config.compare.samples_of(counted), plans.get(source.expected or "")
+    with _recording(experiment, name, plans, compared, resume, progress) as (recording, process, baseline, notes):
+        first = dataset.take(compared)
+        trace = as_trace(recording, compared, _runner_name(source), process.opened.in_order)
+        matched = MatchedTrace(experiment.network, trace, experiment.prepared(first), trace_map(recording, source.map))
+        no_metrics = Scorer((), None, first, experiment.network.graph.outputs)
+        opened = OpenedTrace(first, matched, no_metrics, notes, sampling, source.expected)
+        diagnosis = diagnose(matched, range(compared), experiment.target, plan)
+        with ExitStack() as stack:
+            expected = None
+            if plan and source.expected:
+                expected = plan, stack.enter_context(closing(experiment.open_engine(source.expected, plan)))
+            layers = measure_trace(name, opened, diagnosis, None, expected, experiment.loaded, config.compare, False)
+        changed = changed_outputs(recording, baseline)
+
+        measurer = Measurer(baseline, {name: recording}, scorer, config.compare, counted=counted)
+        measured = measurer.measure(samples, progress=False)
+        own, tapped = measured.statistics[name], layers.statistics[name]
+        own = replace(own, layers=tapped.layers, local=tapped.local, plots=tapped.plots, profiles=tapped.profiles)
+        measured.statistics = layers.statistics | {name: own}
+        opened = replace(opened, dataset=dataset, scorer=scorer)
+        paired = Paired(measured.records[name], measured.records[BASELINE], sampling)
+        uneven = uneven_findings(experiment.network, own, scorer, paired, dataset, config.seed)
+        traced = describe_trace(name, opened, diagnosis, None, measured, config.seed, folder, uneven)
+    summary = DeviceSummary(
+        runner=_runner_name(source),
+        runtime=process.opened.runtime,
+        samples=len(dataset),
+        reused=recording.reused,
+        cpu_nodes=list(recording.cpu_nodes),
+        changed_by_taps=changed,
+    )
+    run = as_device_run(traced, summary, recording.matches, runs.get(source.expected or ""))
+    return run, trace_details(name, opened, measured)
+
+
+def _runner_name(source: DeviceSource) -> str:
+    return Path(source.runner).name
+
+
+@contextmanager
+def _recording(
+    experiment: Experiment, name: str, plans: Mapping[str, Plan], compared: int, resume: bool, progress: bool
+) -> Iterator[tuple[Recording, RunnerProcess, Baseline, list[str]]]:
+    """With the warnings of the export, where the device runs one. A failure says how to go on."""
+    source, recording, path = experiment.config.devices[name], None, None
+    try:
+        with ExitStack() as stack:
+            model, warnings = source.model, []
+            if source.scheme:
+                folder = Path(stack.enter_context(TemporaryDirectory(prefix="quantscope-")))
+                experiment.scheme_without_passes(source.scheme, f"devices.{name}")
+                written = exporters()["qdq"](
+                    export_request(experiment, source.scheme, plans[source.scheme], False, folder)
+                )
+                model, warnings = folder / written.files[0], written.warnings
+            assert model
+            process = RunnerProcess(source, model)
+            stack.callback(process.release)
+            path = _journal_path(experiment, name, plans, process)
+            journal = stack.enter_context(closing(Journal(path, resume)))
+            if resume and not journal.earlier:
+                logging.getLogger("quantscope").warning(
+                    "Note: device %s has no earlier results with these settings, so it starts anew.",
+                    name,
+                )
+            baseline = stack.enter_context(closing(experiment.loaded.baseline()))
+            samples = experiment.prepared(experiment.splits.eval)
+            recording = Recording(source, process, journal, baseline, samples, compared if source.layers else 0)
+            with recording.running(f"device {name}" if progress else None):
+                yield recording, process, baseline, warnings
+    except InputError as error:
+        kept = recording.count if recording and path else 0
+        advice = f" Its results on {kept:,} sample(s) are kept: to go on from there, pass --resume." if kept else ""
+        raise InputError(f"Device {name}: {error}{advice}") from error
+
+
+def _journal_path(experiment: Experiment, name: str, plans: Mapping[str, Plan], process: RunnerProcess) -> Path | None:
+    """Named by all that is known to decide the answers. Firmware is not, which is why none is reused unasked."""
+    if not experiment.config.cache:
+        return None
+    source, cache = experiment.config.devices[name], Cache.named("devices")
+    model = (
+        plans[source.scheme].hash if source.scheme else [experiment.cache_keys.hashes[f] for f in device_files(source)]
+    )
+    settings = source.model_dump_json(include={"runner", "options", "map"})
+    cache.drop_unused()
+    opened = process.opened
+    return cache.folder / fingerprint(code_version(), name, settings, model, opened.runtime, opened.imported)

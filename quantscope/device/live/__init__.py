@@ -1,0 +1,1 @@
+"""Live devices: a runner in a process of its own, and its results as a run."""

@@ -1,0 +1,111 @@
+"""A runner's process, seen from the command: every call has a time limit, and every failure a cause."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+from quantscope.config.devices import DeviceSource
+from quantscope.core import InputError, Sample
+from quantscope.device.live.worker import Reply, send
+from quantscope.runtime import codec
+from quantscope.runtime.hooks import note_imported
+
+_START = "from quantscope.device.live.worker import main; main()"
+_STANDARD_ERROR = 2
+_CLOSING_SECONDS = 30
+
+
+class RunnerProcess:
+    """An open runner. `opened` is what it said of itself. One thread may call `run` while another stops it."""
+
+    def __init__(self, source: DeviceSource, model: Path) -> None:
+        self._source, self._busy = source, threading.Lock()
+        self._channel, theirs = socket.socketpair()
+        lifeline, self._lifeline = os.pipe()
+        # Vendors' runtimes print a lot. What the user's own class prints is meant to be seen.
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        output = _STANDARD_ERROR if source.is_hook else self._log
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-c", _START, str(theirs.fileno()), str(lifeline)],
+                pass_fds=[theirs.fileno(), lifeline],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                start_new_session=True,  # so that whatever it starts, such as ssh, ends with it
+            )
+        os.close(lifeline)
+        try:
+            self.opened = self._call(
+                (source.runner, model, source.options), f"while loading {model.name}", "load_timeout"
+            )
+            note_imported(self.opened.imported, "The runner")
+        except BaseException:
+            self.release()
+            raise
+
+    def run(self, sample: Sample, all_layers: bool) -> Reply:
+        when = f"on sample {sample.id}" + (", asked for all layers" if all_layers else "")
+        return self._call((dict(sample.inputs), all_layers), when, "timeout")
+
+    def finish(self) -> None:
+        """Close a runner that has done its work."""
+        note_imported(self._call(None, "while closing", "timeout").imported, "The runner")
+
+    def stop(self) -> None:
+        """End it in any state, so that a call in another thread returns. An idle one may first tidy its board."""
+        if self._busy.acquire(blocking=False):
+            # Whatever ended the run is the error to report, not that a dead runner cannot close.
+            with suppress(OSError, EOFError):
+                self._channel.settimeout(min(self._source.timeout, _CLOSING_SECONDS))
+                send(self._channel, None)
+                codec.decode(self._channel.recv_into)
+            self._busy.release()
+        self._kill()
+
+    def release(self) -> None:
+        """Call it once no thread uses the runner."""
+        self._kill()
+        self._channel.close()
+        self._log.close()
+        os.close(self._lifeline)
+
+    def _kill(self) -> None:
+        if self._process.returncode is None:
+            with suppress(ProcessLookupError):  # another thread got there first
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+
+    def _call(self, request: object, when: str, limit: str) -> Reply:
+        seconds = getattr(self._source, limit)
+        with self._busy:
+            try:
+                self._channel.settimeout(seconds)
+                send(self._channel, request)
+                reply: Reply = codec.decode(self._channel.recv_into)
+            except TimeoutError:
+                self._kill()
+                raise InputError(
+                    f"the runner hung {when}: it gave no answer in {seconds:g} s, and was stopped. "
+                    f"If it needs longer, raise the device's `{limit}`."
+                ) from None
+            except (EOFError, OSError):
+                self._kill()
+                raise InputError(f"the runner's process ended {when}, {self._ending()}") from None
+        if reply.error:
+            raise InputError(f"the runner failed {when}: {reply.error}")
+        return reply
+
+    def _ending(self) -> str:
+        code = self._process.returncode
+        self._log.seek(0)
+        last = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
+        how = f"by a signal ({signal.strsignal(-code)})." if code < 0 else f"with exit code {code}."
+        return f"{how} It last printed: {last}" if last else how

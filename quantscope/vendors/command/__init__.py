@@ -1,0 +1,1 @@
+"""Any board that a command reaches."""
