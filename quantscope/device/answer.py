@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from quantscope.device.diagnosis.diagnosis import Diagnosis
+from quantscope.device.diagnosis.expect import Expectation
 from quantscope.device.diagnosis.rounding import describe_rules
 from quantscope.device.diagnosis.symptoms import listing
 from quantscope.device.findings import is_only_dumped_wrong, may_be_a_fault
@@ -82,5 +83,22 @@ def notes(diagnosis: Diagnosis, names: Mapping[str, str]) -> Iterator[str]:
                 f"The trace's copy of {names[name]} is not the given input, but the next layers agree with the given "
                 "one. The device may fold its preprocessing into them, or the file is stale."
             )
-    if diagnosis.expectation and diagnosis.expectation.rounding:
-        yield describe_rules(diagnosis.expectation.rounding)
+    if diagnosis.expectation:
+        yield from _expectation_notes(diagnosis.expectation, names)
+
+
+def _expectation_notes(expectation: Expectation, names: Mapping[str, str]) -> Iterator[str]:
+    if others := [names[name] for name in expectation.reweighted]:
+        yield (
+            f"{len(others)} layer(s) are nearer to the fp32 weights than to the scheme's, so the device rounds its "
+            f"weights in another way. They were judged as without `expect`: {listing(others)}."
+        )
+    tallies = [tally for name, tally in expectation.tallies.items() if name not in expectation.reweighted]
+    if not expectation.plan.target.bit_exact and (moved := sum(tally.mismatched for tally in tallies)):
+        codes, steps = sum(tally.codes for tally in tallies), max(tally.largest for tally in tallies)
+        yield (
+            f"{moved / codes:.2%} of the codes ({moved:,} of {codes:,}) differ from the scheme's, by up to {steps} "
+            "step(s). The target is not bit-exact, so a healthy device may differ a little."
+        )
+    if expectation.rounding:
+        yield describe_rules(expectation.rounding)

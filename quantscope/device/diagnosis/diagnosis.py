@@ -40,7 +40,7 @@ def diagnose(matched: MatchedTrace, positions: range, target: Target, plan: Plan
     """`plan` is the scheme that the device is expected to run."""
     view = DeviceView(matched, positions)
     fit_gains(view)
-    expectation = hold_against(plan, matched, positions) if plan else None
+    expectation = hold_against(plan, view) if plan else None
     cleared = [name for name, tally in expectation.tallies.items() if tally.is_reproduced] if expectation else []
 
     cleared += expectation.exact_floats if expectation else []
@@ -66,14 +66,17 @@ def _blame_deviants(
     """Layers whose codes are not the scheme's, unless another fault explains that."""
     inputs_are_wrong = any(result.blame == "inputs" for result in results.values())
     blamed = {}
-    for name in expectation.deviant:
+    deviant = [name for name, result in results.items() if expectation.deviates(name, result.variance)]
+    for name in deviant:
         result, tally = results[name], expectation.tallies[name]
         if result.blame or result.bypasses or (inputs_are_wrong and matched.segment(name).model_inputs):
             continue
         remark = (
             f"{tally.mismatched:,} of its {tally.codes:,} codes differ from the scheme's, by up to "
-            f"{tally.largest} step(s), though other layers are reproduced and no rounding rule explains it."
+            f"{tally.largest} step(s), and no rounding rule explains it."
         )
+        if len(deviant) > max(1, len(expectation.tallies) / 2):
+            remark += " Most layers differ, so first check that the scheme has the device's weights and biases."
         blamed[name] = replace(result, blame="device", remark=remark)
     return blamed
 

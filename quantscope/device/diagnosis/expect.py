@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from quantscope.core import Array, Encoding, Tensor
+from quantscope.core import Array, Encoding, Tensor, power
+from quantscope.device.diagnosis.replay import LayerReplay
 from quantscope.device.diagnosis.rounding import best_rule, candidate_rules, operator_of, pooled
+from quantscope.device.diagnosis.view import DeviceView
 from quantscope.device.matching.matched import MatchedTrace
 from quantscope.model import Segment, operators
 from quantscope.quant import LayerExecutor, LayerPlan, Plan
@@ -19,25 +21,42 @@ from quantscope.vendors.grids import as_codes
 # Vendors print scales with about six digits.
 _SAME_SCALE = 1e-4
 _RULE_SAMPLES = 8
+# Truncation moves half of the codes by one step, and no rounding does more.
+_MOST_CODES = 0.6
+_FEW_VALUES = 16
+# A device that strays by two steps at times does so by one far more often.
+_FAR_SHARE = 0.25
+_SIGMAS = 3.0
+# How many times the scheme's own noise power a device may stray from it. A few codes scatter more.
+_MARGIN, _MARGIN_OF_FEW, _MANY_CODES = 2.0, 8.0, 256
 # Two ways to round differ by one step, on few codes unless one truncates.
 _FEW_CODES = 0.02
+# Weights that were rounded another way leave at most this share of the noise when fp32's replace the scheme's.
+_NEARER = 0.9
 # A few float32 roundings. A layer that computes in float may round a result this near a tie either way.
 _FLOAT_ERROR = 2.0**-19
 
 
 @dataclass
 class CodeTally:
-    """One tensor's codes against the target's arithmetic, and on the first samples against each candidate rule."""
+    """One tensor's codes against the target's arithmetic, and on the first samples against each candidate rule.
+
+    `far` codes are more than one step off, and `power` is the sum of the squared steps.
+    """
 
     codes: int = 0
     mismatched: int = 0
+    far: int = 0
     largest: int = 0
+    power: float = 0.0
     tried_codes: int = 0
     by_rule: Counter[str] = field(default_factory=Counter)
 
     def merge(self, other: "CodeTally") -> None:
         self.codes += other.codes
         self.mismatched += other.mismatched
+        self.far += other.far
+        self.power += other.power
         self.largest = max(self.largest, other.largest)
         self.tried_codes += other.tried_codes
         self.by_rule.update(other.by_rule)
@@ -54,19 +73,40 @@ class Expectation:
     """How a trace compares with a scheme, by tensor.
 
     `mismatches` describes each wrong encoding. `tallies` cover tensors whose own encoding and
-    whose inputs' are the scheme's. `deviant` ones are not reproduced although most other integer layers are.
+    whose inputs' are the scheme's. `weights` are the scheme's; `reweighted` layers lack them there, since the device
+    evidently rounded its weights in another way.
     `exact_floats` are float tensors that the scheme gives, to within float32's rounding.
     """
 
     mismatches: Mapping[str, str]
     tallies: Mapping[str, CodeTally]
-    deviant: list[str]
     rounding: dict[str, RoundingRule]
     weights: Mapping[str, tuple[Array, Array]]
+    reweighted: list[str]
     exact_floats: list[str]
+    plan: Plan
+
+    def deviates(self, tensor: str, variance: float) -> bool:
+        """Whether its codes rule out a healthy device. `variance` is the scheme's own noise there, in squared steps.
+
+        No other layer has a say, or faults would excuse each other. A device that is not bit-exact may round its
+        results and its weights in a way of its own, which adds less noise than the scheme has anyway.
+        """
+        tally = self.tallies.get(tensor)
+        if tally is None or not tally.by_rule or tally.is_reproduced or tensor in self.reweighted:
+            return False
+        if self.plan.target.bit_exact:
+            return True
+        margin = _MARGIN if tally.codes >= _MANY_CODES else _MARGIN_OF_FEW
+        if tally.power > (_MOST_CODES + margin * variance) * tally.codes:
+            return True
+        is_shifted = tally.mismatched > max(_MOST_CODES * tally.codes, _FEW_VALUES) and variance < 1
+        has_outliers = tally.far > _FAR_SHARE * tally.mismatched and tally.largest**2 > _SIGMAS**2 * variance
+        return self.plan.encodings[tensor].bits <= 8 and (is_shifted or has_outliers)
 
 
-def hold_against(plan: Plan, matched: MatchedTrace, positions: range) -> Expectation:
+def hold_against(plan: Plan, view: DeviceView) -> Expectation:
+    matched, positions = view.matched, view.positions
     tensors = [name for name in matched.cuts if name in plan.encodings]
     wrong = {name: text for name in tensors if (text := _mismatch(plan, name, matched.read(name, 0)))}
     sources = {name: Segment(plan.network, [name], tensors).sources for name in tensors}
@@ -78,12 +118,16 @@ def hold_against(plan: Plan, matched: MatchedTrace, positions: range) -> Expecta
             tallies[name].merge(tally)
 
     floats = {name: tallies.pop(name) for name in list(tallies) if not plan.encodings[name].is_integer}
-    tried = {name: tally for name, tally in tallies.items() if tally.by_rule}
-    deviant = [name for name, tally in tried.items() if not tally.is_reproduced]
-    deviant = deviant if 2 * len(deviant) < len(tried) else []
+    reproduced = {name for name, tally in tallies.items() if tally.is_reproduced}
+    weights = _weights(plan, matched, counted - floats.keys())
+    reweighted = [
+        name
+        for name in tallies
+        if name in weights and name not in reproduced and _has_other_weights(view, name, weights[name][0])
+    ]
     by_operator = defaultdict(list)
-    for name, tally in tried.items():
-        if name not in deviant:
+    for name, tally in tallies.items():
+        if tally.by_rule and tally.largest <= 1 and name not in reweighted:
             by_operator[str(operator_of(plan.network.layer_of[name]))].append(tally)
     rounding = {
         operator: best_rule(pooled([one.by_rule for one in found]), sum(one.tried_codes for one in found))
@@ -94,9 +138,17 @@ def hold_against(plan: Plan, matched: MatchedTrace, positions: range) -> Expecta
         name for name in wrong if _planned(plan, name).shares_encoding and not wrong.keys().isdisjoint(sources[name])
     }
     mismatches = {name: text for name, text in wrong.items() if name not in passed_on}
-    weights = {} if len(mismatches) > 1 else _weights(plan, matched, counted - floats.keys())
+    weights = {name: held for name, held in weights.items() if name not in reweighted}
     exact = [name for name, tally in floats.items() if not tally.mismatched]
-    return Expectation(mismatches, dict(tallies), deviant, rounding, weights, exact)
+    return Expectation(mismatches, dict(tallies), rounding, weights, reweighted, exact, plan)
+
+
+def _has_other_weights(view: DeviceView, tensor: str, weights: Array) -> bool:
+    """Whether the device is nearer to the fp32 weights than to the scheme's. A fault adds as much to both distances."""
+    replay, name = LayerReplay(view, view.matched.segment(tensor)), str(view.network.layer_of[tensor].weight)
+    if name not in replay.segment.graph.constants:
+        return False
+    return replay.residual().noise < _NEARER * replay.residual(lambda _: {name: weights}).noise
 
 
 def _planned(plan: Plan, tensor: str) -> LayerPlan:
@@ -116,7 +168,7 @@ def _as_planned(plan: Plan, name: str, tensor: Tensor) -> Tensor | None:
     wanted, held = plan.encodings[name], tensor.encoding
     if held is None or not wanted.is_integer:
         if held and held.is_integer:
-            return None
+            return Tensor.plain(tensor.as_operand()) if _is_read_as(plan, name, held) else None
         return Tensor.plain(tensor.codes) if name in plan.channel_factors else tensor
     if not held.is_integer:
         recovered = as_codes(tensor.dequantize(), wanted)
@@ -125,6 +177,17 @@ def _as_planned(plan: Plan, name: str, tensor: Tensor) -> Tensor | None:
         return None
     shift = int(wanted.code_range[0] - held.code_range[0])
     return Tensor((tensor.codes.astype(np.int64) + shift).astype(wanted.dtype), wanted)
+
+
+def _is_read_as(plan: Plan, name: str, encoding: Encoding) -> bool:
+    """Whether a float tensor is only ever read rounded to this encoding, as the input of a QDQ file is."""
+    readers = [one for one in plan.layers if name in one.inputs]
+    grids = [one.outputs[one.layer.tensor] if _only_rounds(one) else one.inputs[name] for one in readers]
+    return bool(grids) and all(grid.is_integer and _is_same(grid, encoding) for grid in grids)
+
+
+def _only_rounds(planned: LayerPlan) -> bool:
+    return operators.REARRANGES.union(operators.QDQ).issuperset(planned.layer.node_ops)
 
 
 def _mismatch(plan: Plan, name: str, tensor: Tensor) -> str | None:
@@ -189,7 +252,8 @@ class _CodeCounter:
             return CodeTally(theirs.size, int(checked.has_moved))
         ours = planned.outputs[name].quantize(np.asarray(np.nan_to_num(checked.expected)))
         steps = np.abs(ours.astype(np.int64) - theirs) * checked.moved
-        tally = CodeTally(steps.size, int(np.count_nonzero(steps)), int(steps.max(initial=0)))
+        moved, far = (int(np.count_nonzero(steps > least)) for least in (0, 1))
+        tally = CodeTally(steps.size, moved, far, int(steps.max(initial=0)), power(steps.astype(np.float64)))
         operator = operator_of(planned.layer)
         if operator and position < _RULE_SAMPLES and executor.is_integer and self._has_own_inputs(planned):
             tally.tried_codes = steps.size

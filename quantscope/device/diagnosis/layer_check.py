@@ -28,6 +28,7 @@ class LayerResult:
     `measured_db` leaves saturation out, and `explained_db` is what quantization alone would make of it.
     `remark` is the symptom of a fault, the slip in the inputs, or a compiler rewrite. `bypasses` are faulty
     tensors that this layer evidently did not read as the trace has them. `worst` is a sample's position.
+    `variance` is the explained noise of one value, in squared steps.
     """
 
     blame: Literal["device", "inputs"] | None
@@ -35,6 +36,7 @@ class LayerResult:
     explained_db: float | None
     excess: Excess
     worst: int
+    variance: float
     remark: str | None = None
     bypasses: tuple[str, ...] = ()
     is_skipped: bool = False
@@ -79,7 +81,7 @@ class LayerCheck:
     def result(self, blame: Literal["device", "inputs"] | None, remark: str | None = None) -> LayerResult:
         residual = self._residual
         measured, explained = (decibels(residual.signal, noise) for noise in (residual.noise, self._budget.total))
-        return LayerResult(blame, measured, explained, self._excess, residual.worst, remark)
+        return LayerResult(blame, measured, explained, self._excess, residual.worst, self._budget.variance, remark)
 
     def check_details(self, has_sound_inputs: bool) -> LayerResult:
         """For a tensor whose error is within the budget."""

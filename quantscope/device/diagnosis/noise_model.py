@@ -120,7 +120,7 @@ class NoiseModel:
     def _expected(self) -> dict[str, tuple[Array, Array]]:
         known = self._assumptions.weights
         layers = (layer for layer in self._segment.layers if layer.tensor in known)
-        return {layer.weight: known[layer.tensor] for layer in layers if layer.weight}
+        return {layer.weight: known[layer.tensor] for layer in layers if layer.weight in self.weights}
 
     @cached_property
     def _rounded(self) -> dict[str, Array]:

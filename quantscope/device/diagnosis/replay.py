@@ -50,6 +50,12 @@ class ErrorBudget:
     def total(self) -> float:
         return float(self.by_channel.sum())
 
+    @property
+    def variance(self) -> float:
+        """The noise of one value, in squared steps of the output. Zero for floats."""
+        rounding = float(self.channels[0].sum())
+        return self.total / rounding / 12 if rounding else 0.0
+
 
 @dataclass(frozen=True)
 class Excess:

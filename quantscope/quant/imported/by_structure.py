@@ -39,7 +39,8 @@ def place_by_structure(path: Path, model: Model, network: Network, target: Targe
     for layer in theirs.layers:
         pairing.add(layer)
     pairing.placed.obstacles += [
-        f"has more {op} nodes than {model.path.name}" for op in _activations(theirs) - _activations(network)
+        f"has more {op} nodes than {model.path.name}"
+        for op in _activations(theirs) - _activations(network) - _spelt_out(network)
     ]
     return pairing.placed
 
@@ -47,6 +48,11 @@ def place_by_structure(path: Path, model: Model, network: Network, target: Targe
 def _activations(network: Network) -> Counter[str]:
     """A quantizer may drop one that a range implies. One that it adds or swaps in changes the function."""
     return Counter(op for layer in network.layers for op in layer.node_ops if op in _ACTIVATIONS)
+
+
+def _spelt_out(network: Network) -> Counter[str]:
+    """The functions, such as GELU, that several nodes stand for. A quantizer may fuse them into one."""
+    return Counter(layer.op for layer in network.layers if layer.op not in layer.node_ops)
 
 
 def _kind(op: str) -> str:
