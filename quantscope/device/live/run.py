@@ -25,19 +25,17 @@ def as_device_run(traced: Run, device: DeviceSummary, matches: Mapping[str, Outp
     outputs = [
         matched(row).model_copy(update={"expected_sqnr_db": predicted.get(row.tensor)}) for row in traced.outputs
     ]
-    summary: dict[str, object] = {"samples": device.samples}
-    if traced.trace.cause == "quantization":
-        if worse := [one.name for one in device.changed_by_taps if _is_worse_untapped(one)]:
-            summary["cause"] = "unknown"
-            summary["answer"] = (
-                f"No layer is at fault while the layers are exposed, but without that {listing(worse)} is clearly "
-                "worse. Suspect what the runtime fuses."
-            )
-        elif traced.trace.compared < device.samples:
-            summary["answer"] = (
-                f"{traced.trace.answer} "
-                f"The layers were judged on {traced.trace.compared:,} of {device.samples:,} samples."
-            )
+    cause, answer = traced.trace.cause, traced.trace.answer
+    worse = [one.name for one in device.changed_by_taps if _is_worse_untapped(one)]
+    if worse and cause in ("quantization", "unknown"):
+        cause = "unknown"
+        answer = (
+            f"No layer is at fault while the layers are exposed, but without that {listing(worse)} is clearly worse. "
+            "Suspect what the runtime fuses."
+        )
+    if traced.trace.compared < device.samples:
+        answer += f" Layers were judged on {traced.trace.compared:,} of {device.samples:,} samples (`compare.samples`)."
+    summary = {"samples": device.samples, "cause": cause, "answer": answer}
     return traced.model_copy(
         update={
             "source": "device",

@@ -6,10 +6,12 @@ from functools import partial
 import numpy as np
 
 from quantscope.compare.baseline import Baseline
-from quantscope.core import InputError, Powers, Tensor, left_out, quoted
+from quantscope.core import Array, InputError, Powers, Tensor, left_out, quoted
 from quantscope.device.live.recording import Recording
 from quantscope.results.trace import TappedOutput
 from quantscope.vendors.trace import Trace, TraceEntry
+
+_FLOAT32_ERROR = 1e-5
 
 
 def as_trace(recording: Recording, compared: int, runner: str, in_order: bool) -> Trace:
@@ -53,7 +55,7 @@ def output_names(recording: Recording) -> dict[str, str]:
 
 
 def changed_outputs(recording: Recording, baseline: Baseline) -> list[TappedOutput]:
-    """Those that are not the same, to the bit, with and without the layers exposed."""
+    """Those that differ with and without the layers exposed, by more than the order of float32 sums explains."""
     changed: dict[str, int] = {}
     powers = {(name, tapped): Powers() for name in baseline.model.graph.outputs for tapped in (False, True)}
     for position in range(recording.tapped):
@@ -62,7 +64,7 @@ def changed_outputs(recording: Recording, baseline: Baseline) -> list[TappedOutp
         both = [recording.outputs(recording.answer(sample, tapped), sample) for tapped in (False, True)]
         for name in fp32:
             values = [tensors[name].as_operand() for tensors in both]
-            if not np.array_equal(values[0], values[1], equal_nan=True):
+            if not _are_same(*values):
                 changed[name] = changed.get(name, 0) + 1
             if name not in baseline.model.data_dependent and fp32[name].dtype.kind == "f":
                 for tapped, one in zip((False, True), values, strict=True):
@@ -76,3 +78,10 @@ def changed_outputs(recording: Recording, baseline: Baseline) -> list[TappedOutp
         )
         for name, count in changed.items()
     ]
+
+
+def _are_same(one: Array, other: Array) -> bool:
+    if one.shape != other.shape or one.dtype.kind != "f":
+        return np.array_equal(one, other)
+    largest = np.abs(one[np.isfinite(one)]).max(initial=0)
+    return np.allclose(one, other, rtol=0, atol=_FLOAT32_ERROR * largest, equal_nan=True)
