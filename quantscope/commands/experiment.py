@@ -19,6 +19,7 @@ from quantscope.engines.base import Engine
 from quantscope.engines.choice import EngineChoice, input_shapes
 from quantscope.model import Network, PreparedSamples, Recorded, load_model
 from quantscope.quant import Plan, ResolvedScheme, SchemePlanner, plan_schemes
+from quantscope.quant.compiler_calibration import CompilerCalibration, Settings
 from quantscope.quant.fallback import apply_fallback
 from quantscope.quant.settings import resolve_settings
 from quantscope.quant.widths import spread_widths
@@ -87,17 +88,24 @@ class Experiment:
     def resolve(self, name: str, scheme: Scheme) -> ResolvedScheme:
         """Check a scheme against the model, the target and the data. It runs nothing."""
         where = f"schemes.{name}"
-        target, taken = self.target, list[str]()
-        if scheme.tidl_options:
-            scheme, target, taken = apply_tidl_options(scheme, scheme.tidl_options, self.network, target, where)
-        settings = resolve_settings(scheme, self.network, target, where)
-        settings, placed = apply_fallback(settings, self.network, target, where)
-        settings = spread_widths(settings, self.network, target)
+        target, taken, compiler = self.target, list[str](), None
+        if options := scheme.tidl_options:
+            scheme, target, taken, calibrator = apply_tidl_options(scheme, options, self.network, target, where)
+            if calibrator:
+                alone = apply_tidl_options(Scheme(tidl_options=options), options, self.network, self.target, where)
+                start, _ = self._settings(alone.scheme, target, where)
+                compiler = CompilerCalibration(calibrator, tuple(start.items()))
+        settings, placed = self._settings(scheme, target, where)
         if not self.calibration and any(layer.is_calibrated for layer in settings.values()):
             raise InputError(f"{where} needs calibration data. Name a data set as `data.calibration`.")
         recorded, notes = self._recorded(scheme, where)
         cut = [self.network.host.note] if self.network.host else []
-        return ResolvedScheme(scheme, settings, recorded, (*cut, *taken, *placed, *notes), target)
+        return ResolvedScheme(scheme, settings, recorded, (*cut, *taken, *placed, *notes), target, compiler)
+
+    def _settings(self, scheme: Scheme, target: Target, where: str) -> tuple[Settings, list[str]]:
+        settings = resolve_settings(scheme, self.network, target, where)
+        settings, notes = apply_fallback(settings, self.network, target, where)
+        return spread_widths(settings, self.network, target), notes
 
     def plans(self, schemes: Mapping[str, Scheme], progress: bool = False) -> dict[str, Plan]:
         return self.planned(schemes, progress)[0]

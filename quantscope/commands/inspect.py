@@ -27,7 +27,7 @@ def run_inspection(
         target = load_target(profile)
         model = load_model(path, shapes, shapes_key="--shape", keep=() if cut == "auto" else cut)
         network = cut_network(_network(model, target, values), cut, key="--cut")
-        layers, share, hand_overs = [_unknown(step, target) for step in find_steps(network)], None, None
+        share, hand_overs = None, None
         if target.support:
             placed = place(network, target.support)
             layers = [
@@ -39,6 +39,8 @@ def run_inspection(
             hand_overs = count_hand_overs(list(placed), {step for step, off in placed.items() if off})
             if network.total_macs:
                 share = sum(step.macs for step, off in placed.items() if not off) / network.total_macs
+        else:
+            layers = [_unknown(step, target) for step in find_steps(network)]
         inspection = Inspection(
             model=str(path),
             target=target.name,
@@ -82,11 +84,5 @@ def _notes(model: Model, network: Network, target: Target) -> Iterator[str]:
     fix = f" Target {target.name} needs fixed shapes, so fix it when you convert the model." if needs_fixed else ""
     for spec in filter(free_axes, model.inputs):
         yield f"Input {spec.name!r} is {spec.shape_text}, and its dynamic batch was taken as 1.{fix}"
-    ops = {op for layer in network.layers for op in (layer.op, *layer.node_ops)}
-    if target.splits_layer_norm and ops & {"LayerNormalization", "InstanceNormalization"}:
-        yield (
-            "A norm's placement depends on how the converter spells it. Written with tf.nn.moments, each leaves a "
-            "SQUARE on the CPU in float, which is not counted here and adds two hand-overs."
-        )
     if names := network.estimated_macs:
         yield f"The MACs of {len(names)} node(s), first {names[0]!r}, are estimated from their weights."

@@ -53,6 +53,8 @@ class CacheKeys:
 
     def encodings_files(self, scheme: Scheme) -> tuple[Path, ...]:
         """A QDQ model may keep its codes and scales in further files."""
+        if prototxt := scheme.tidl_prototxt:
+            return (prototxt,)
         if scheme.encodings is None or scheme.encodings == "model":
             return ()
         if (path := Path(scheme.encodings)) not in self._encodings_files:

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from quantscope.config.compile import Compile
-from quantscope.config.section import Number, Section, existing_path
+from quantscope.config.section import Number, Section, existing_path, resolve_path
 from quantscope.config.vendor_options import parse_vendor_options
 from quantscope.core.formats import IntegerName
 from quantscope.core.precision import PrecisionName
@@ -109,6 +110,11 @@ class Rule(LayerOptions):
         return super().given() | ({"range": self.range} if self.range else {})
 
 
+def _prototxt_options(options: dict[str, Any]) -> dict[str, str]:
+    named = (key for key in options if key.strip().removeprefix("advanced_options:") == "quant_params_proto_path")
+    return {key: str(options[key]) for key in named if options[key]}
+
+
 class Scheme(LayerOptions):
     """One way to quantize the model: options for all layers, and rules for some."""
 
@@ -120,9 +126,18 @@ class Scheme(LayerOptions):
 
     @field_validator("tidl_options", mode="before", json_schema_input_type=dict[str, Any] | str | None)
     @classmethod
-    def _read_tidl_options(cls, value: Any) -> Any:
+    def _read_tidl_options(cls, value: Any, info: ValidationInfo) -> Any:
+        if value is None:
+            return None
         expected = "TIDL's compile options, as in {tensor_bits: 8, accuracy_level: 1}"
-        return None if value is None else parse_vendor_options(value, expected, optional_prefix="advanced_options:")
+        options = parse_vendor_options(value, expected, optional_prefix="advanced_options:")
+        return options | {key: str(resolve_path(path, info)) for key, path in _prototxt_options(options).items()}
+
+    @property
+    def tidl_prototxt(self) -> Path | None:
+        """The file that TIDL reads its ranges from. If it is not there or is empty, TIDL calibrates and writes it."""
+        paths = map(Path, _prototxt_options(self.tidl_options or {}).values())
+        return next((path for path in paths if path.is_file() and path.stat().st_size), None)
 
     @field_validator("encodings")
     @classmethod

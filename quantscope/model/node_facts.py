@@ -108,8 +108,7 @@ class NodeFacts:
         return [overhangs or any(self.node.attribute("pads", []))]
 
     def depthwise(self) -> list[bool]:
-        is_convolution = self.node.kind in operators.CONVOLUTIONS
-        return [1 < self.node.attribute("group", 1) == self._input[1]] if is_convolution else []
+        return [is_depthwise(self.node, self.network)] if self.node.kind in operators.CONVOLUTIONS else []
 
     def depth_multiplier(self) -> list[int]:
         return [self._output[1] // self._input[1]] if any(self.depthwise()) else []
@@ -200,6 +199,11 @@ class NodeFacts:
 
     def _dilated_kernel(self) -> list[int]:
         return [(size - 1) * dilation + 1 for size, dilation in zip(self.kernel(), self.dilation(), strict=True)]
+
+
+def is_depthwise(convolution: Node, network: Network) -> bool:
+    """Whether each of several input channels is a group."""
+    return bool(1 < convolution.attribute("group", 1) == network.shapes[convolution.inputs[0]][1])
 
 
 def _height(spatial: Sequence[int]) -> Sequence[int]:

@@ -1,7 +1,7 @@
 """Where a target runs each layer: on its accelerator, or on the CPU. Shapes decide it, and no data."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from quantscope.model import operators
 from quantscope.model.activations import value_inputs
@@ -17,13 +17,17 @@ _SIZED_BY_VALUES = operators.DATA_DEPENDENT - {"TopK"}
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """A layer that computes, or a node that works on the model's data in no layer, as ArgMax and NMS do."""
+    """A layer that computes, or a node that works on the model's data in no layer, as ArgMax and NMS do.
+
+    `detour` is a part of it that the converter adds, and leaves on the CPU.
+    """
 
     name: str
     op: str
     nodes: tuple[Node, ...]
     macs: int
     layer: Layer | None
+    detour: "Step | None" = None
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,30 @@ def find_steps(network: Network) -> list[Step]:
 def place(network: Network, support: OperatorSupport) -> dict[Step, OffAccelerator | None]:
     """Every step, with None for those that stay on the accelerator."""
     dynamic = set() if support.dynamic_shapes else _sized_by_values(network.graph)
-    return {step: _placed(step, network, support, dynamic) for step in find_steps(network)}
+    steps, placed = find_steps(network), dict[Step, OffAccelerator | None]()
+    written = {name for step in steps for node in step.nodes for name in node.writes}
+    for step in steps:
+        off = _placed(step, network, support, dynamic)
+        if part := _cpu_part(step, support, written):
+            operator, reason = part
+            name = f"{step.name}/cpu_part"
+            detour = Step(name, operator, (Node.make(operator, step.nodes[0].reads, [name]),), 0, None)
+            placed[detour], step = OffAccelerator(reason, "float"), replace(step, detour=detour)
+        placed[step] = off
+    return placed
+
+
+def _cpu_part(step: Step, support: OperatorSupport, written: Collection[str]) -> tuple[str, str] | None:
+    """The operator and the reason. Of a split norm's steps, which are named after its result, the last has it."""
+    for node in step.nodes:
+        for operator in (op for _, op in node.sources if op in support.cpu_parts):
+            if node.op == operator or node.writes[0].rpartition("/")[0] not in written:
+                return operator, support.cpu_parts[operator]
+    return None
+
+
+def meets(limits: OperatorLimits, node: Node, network: Network) -> bool:
+    return not any(_broken(limits, OperatorLimits(), NodeFacts(node, network)))
 
 
 def _placed(step: Step, network: Network, support: OperatorSupport, dynamic: Collection[str]) -> OffAccelerator | None:
@@ -114,7 +141,8 @@ def count_hand_overs(steps: Sequence[Step], on_cpu: Collection[Step]) -> int:
         stretch_of: dict[str, int] = {}
         last = 0
         for step in steps:
-            ready = max((stretch_of.get(name, 0) for node in step.nodes for name in node.reads), default=0)
+            reads = [name for node in step.nodes for name in node.reads] + ([step.detour.name] if step.detour else [])
+            ready = max((stretch_of.get(name, 0) for name in reads), default=0)
             stretch = ready + (ready + ((step in on_cpu) != cpu_first)) % 2
             stretch_of |= {name: stretch for node in step.nodes for name in node.writes}
             last = max(last, stretch)

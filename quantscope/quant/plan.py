@@ -32,7 +32,8 @@ class LayerPlan:
     `widened_channels` counts weight scales that were raised so that the bias fits its integers.
 
     For a compiler that derives its own scales: `ranges` are those that the outputs' encodings were chosen for, and
-    `float_bias` is the bias to give it, where the target's `scaling` makes that differ from the one held.
+    `float_bias` and `weight_grid` are the bias to give it and the encoding that the weights were rounded on, where the
+    target's `scaling` makes those differ from the ones held.
     """
 
     layer: Layer
@@ -45,6 +46,7 @@ class LayerPlan:
     is_recorded: bool = False
     ranges: Mapping[str, Range] = field(default_factory=dict)
     float_bias: Array | None = None
+    weight_grid: Encoding | None = None
 
     @classmethod
     def in_fp32(cls, layer: Layer) -> Self:

@@ -13,7 +13,8 @@ from functools import cached_property
 import numpy as np
 
 from quantscope.core import Array, Encoding, NumberFormat, Tensor, listing
-from quantscope.model import Layer, Network, Node, operators
+from quantscope.model import Layer, Network, Node, operators, value_inputs
+from quantscope.model.placement import meets
 from quantscope.quant.grid import Grid
 from quantscope.quant.integer.layers import AVERAGES
 from quantscope.quant.memo import Memo
@@ -38,6 +39,15 @@ def needs_bias(layer: Layer, network: Network, target: Target) -> bool:
     """Whether the layer may truncate its output, which a plan expresses in the bias."""
     is_shift = compiled_op(layer, network, target) == "Conv" and "Conv" in target.scaling.shifts
     return is_shift and target.scaling.truncates_to_8_bits
+
+
+def is_symmetric_only(layer: Layer, network: Network, target: Target) -> bool:
+    """Whether a layer takes and gives no zero point. A convolution that only shifts has no place for one."""
+    if layer.op in operators.CONVOLUTIONS and compiled_op(layer, network, target) in target.scaling.shifts:
+        return True
+    limits = target.scaling.symmetric.get(layer.op)
+    main = next((node for node in layer.nodes if node.op == layer.op), None)
+    return limits is not None and (main is None or meets(limits, main, network))
 
 
 def clip_bounds(layer: Layer, network: Network) -> Range:
@@ -104,6 +114,23 @@ class ScaleFitter:
         readers = {self._owners.get(node) for node in graph.consumers(tensor)}
         return readers.pop() if len(readers) == 1 and tensor not in graph.outputs else None
 
+    def _is_read_symmetric(self, tensor: str) -> bool:
+        """Whether any reader has no place for a zero point, behind any layers that only move the tensor."""
+        graph, leaves = self.network.graph, self._rules.symmetric_outputs
+        for node in graph.consumers(tensor):
+            if tensor not in value_inputs(node):
+                continue
+            reader = self._owners.get(node)
+            precision = self.settings[reader.name].precision if reader else None
+            if reader is None or (precision and not precision.is_integer):
+                if leaves:
+                    return True
+            elif is_symmetric_only(reader, self.network, self.target) or (
+                operators.moves_data(node, graph.constants) and any(map(self._is_read_symmetric, node.writes))
+            ):
+                return True
+        return leaves and tensor in graph.outputs
+
     @cached_property
     def _owners(self) -> Mapping[Node, Layer]:
         return {node: layer for layer in self.network.layers for node in layer.nodes}
@@ -134,9 +161,7 @@ class ScaleFitter:
         """`step` is that of the layer's result before it is requantized."""
         layer, (low, high), free = planned.layer, planned.ranges[tensor], planned.outputs[tensor]
         if not self._shifts(layer):
-            # A convolution that only shifts has no place for its input's zero point.
-            reader = self._reader(tensor) if self._rules.shifts else None
-            symmetric = reader is not None and reader.op in operators.CONVOLUTIONS and self._shifts(reader)
+            symmetric = is_symmetric_only(layer, self.network, self.target) or self._is_read_symmetric(tensor)
             return self._grid(free, low, symmetric).encode(low, high)
         grid = self._grid(free, low, symmetric=True)
         least = step if layer.op in operators.WEIGHTED | {"Mul"} else 0.0
@@ -218,9 +243,10 @@ class ScaleFitter:
             planned,
             outputs={layer.tensor: output},
             constants={**planned.constants, name: weight},
+            weight_grid=rounded_on,
             widened_channels=int((is_widened | (room > 1)).sum()),
         )
-        return self._with_bias(planned, rounded_on, seen if settings.bias_correction else None)
+        return self._with_bias(planned, rounded_on, settings, seen)
 
     def _room_for_sums(self, planned: LayerPlan, step: Array, weights: Encoding) -> Array:
         """The power of two by which each weight scale must grow, for the bias and the output to fit their bits."""
@@ -233,7 +259,9 @@ class ScaleFitter:
             largest = np.maximum(largest, bias.reshape(-1, len(step)).max(axis=0) if by_channel else bias.max())
         return _power_above(np.maximum(largest / step / 2.0**bits, 1))
 
-    def _with_bias(self, planned: LayerPlan, rounded_on: Encoding, seen: InputStatistics | None) -> LayerPlan:
+    def _with_bias(
+        self, planned: LayerPlan, rounded_on: Encoding, settings: LayerSettings, seen: InputStatistics | None
+    ) -> LayerPlan:
         """The bias is rounded on the grid that the weights were, and shares their factor's error."""
         layer, network, weight = planned.layer, self.network, planned.weight
         assert weight
@@ -245,7 +273,9 @@ class ScaleFitter:
         dropped = float(planned.outputs[layer.tensor].scale) * (1 / 2 - 1 / 512) * truncates
         given = network.graph.constants[layer.bias]
         shift = np.zeros(())
-        if seen and seen.moments.sums.size and can_correct(layer, network, self.target):
+        if settings.bias:
+            shift = np.reshape(settings.bias, given.shape if given.size == len(settings.bias) else -1) - given
+        elif settings.bias_correction and seen and seen.moments.sums.size and can_correct(layer, network, self.target):
             shift = self.memo.call(bias_shift, weight, layer, network, seen.moments) + dropped
         float_bias = given + shift
         if self._rules.short_bias and self._shifts(layer) and (limit := self._bias_limit(float_bias)):
@@ -282,7 +312,7 @@ def _as_multiplied(planned: LayerPlan, plan: Plan, fit: MultiplierFit) -> LayerP
             held[name] = Tensor(
                 np.broadcast_to(bias.codes, moved.codes.shape).astype(moved.codes.dtype), moved.encoding
             )
-    return replace(planned, constants={**planned.constants, **held})
+    return replace(planned, constants={**planned.constants, **held}, weight_grid=given)
 
 
 @dataclass(frozen=True)
@@ -348,7 +378,7 @@ def _float32(scale: Array, up: bool) -> Array:
 def scale_notes(
     layers: Sequence[LayerPlan], settings: Mapping[str, LayerSettings], network: Network, target: Target
 ) -> Iterator[str]:
-    ranged = [one.layer for one in layers if one.ranges and settings[one.layer.name].range]
+    ranged = [one.layer for one in layers if one.ranges and "range" in settings[one.layer.name].ruled]
     overruled = [layer.name for layer in ranged if any(map(math.isfinite, clip_bounds(layer, network)))]
     if overruled and target.scaling.clip_sets_range:
         yield f"On target {target.name} a Clip's bounds outrank the `range` of its layer: {listing(overruled)}."

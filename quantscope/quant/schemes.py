@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 
 from quantscope.config.scheme import Scheme
 from quantscope.config.shortfall import largest_shortfall
-from quantscope.core import InputError, Precision, Sample
+from quantscope.core import InputError, Precision, Sample, listing
 from quantscope.model import Network, Recorded
+from quantscope.quant.compiler_calibration import CompilerCalibration, Settings
+from quantscope.quant.memo import Memo
 from quantscope.quant.plan import Plan
 from quantscope.quant.planner import make_plan
 from quantscope.quant.scales import needs_bias, with_multiplier_errors
@@ -27,7 +29,7 @@ _KEPT_RESCALINGS = 6
 class ResolvedScheme:
     """A scheme with its rules applied and its encodings read. `notes` go into the report.
 
-    `target` replaces the config's where the scheme has its own rules for scales.
+    `target` replaces the config's where the scheme has its own rules for scales, and `compiler` its own calibration.
     """
 
     scheme: Scheme
@@ -35,6 +37,7 @@ class ResolvedScheme:
     recorded: Recorded | None = None
     notes: tuple[str, ...] = ()
     target: Target | None = None
+    compiler: CompilerCalibration | None = None
 
 
 class SchemePlanner:
@@ -60,11 +63,36 @@ class SchemePlanner:
             (): Variant(network, samples, "calibrating" if progress else None)
         }
         self._rescaled: dict[tuple[tuple[Clamp, ...], Rescaling], Variant] = {}
+        self._calibrated: dict[tuple[CompilerCalibration, str], Settings] = {}
         self._expects_histograms = expected is None or any(map(_needs_histograms, expected))
         self._expects_moments = expected is None or any(map(_needs_moments, expected))
 
     def plan(self, scheme: ResolvedScheme) -> Plan:
         """Raises `TransformRefused` if a transform would change the fp32 function."""
+        return self._planned(self._as_compiled(scheme, scheme.compiler) if scheme.compiler else scheme)
+
+    def _as_compiled(self, scheme: ResolvedScheme, compiler: CompilerCalibration) -> ResolvedScheme:
+        covered, notes = compiler.covered(scheme.settings), scheme.notes
+        if changed := sorted(scheme.settings.keys() - covered, key=list(scheme.settings).index):
+            notes += (
+                f"The scheme's own keys or rules change {listing(changed)}. Their ranges and biases are from the float "
+                f"model, and not from {compiler.calibrator.title}.",
+            )
+        key = compiler, (scheme.target or self._target).model_dump_json()
+        if covered and key not in self._calibrated:
+            self._calibrated[key] = compiler.calibrator.calibrated(
+                dict(compiler.start),
+                # Each of these plans has other weight codes, which are not worth keeping.
+                lambda settings: self._planned(replace(scheme, settings=settings), Memo()),
+                self._clamped[()].samples,
+            )
+        settings = dict(scheme.settings)
+        for name in covered:
+            found = self._calibrated[key][name]
+            settings[name] = replace(settings[name], range=found.range, bias=found.bias)
+        return replace(scheme, settings=settings, notes=notes)
+
+    def _planned(self, scheme: ResolvedScheme, memo: Memo | None = None) -> Plan:
         settings, target = scheme.settings, scheme.target or self._target
         clamps = requested_clamps(self._network, settings)
         variant = self._variant(scheme, clamps)
@@ -86,7 +114,7 @@ class SchemePlanner:
         corrected = any(settings[layer.name].corrects_bias for layer in biased)
         distributions = variant.seen.distributions
         plan = make_plan(
-            network, target, settings, distributions, scheme.recorded, statistics=statistics, memo=variant.memo
+            network, target, settings, distributions, scheme.recorded, statistics=statistics, memo=memo or variant.memo
         )
         plan = with_multiplier_errors(plan)
         owners = {name: layer.tensor for layer in network.layers for name in network.inner_tensors(layer)}

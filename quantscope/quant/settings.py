@@ -9,6 +9,7 @@ from quantscope.config.scheme import Calibration, Rule, Scheme, WeightCalibratio
 from quantscope.core import FORMATS, InputError, Precision, nearest
 from quantscope.core.name_index import NameIndex
 from quantscope.model import Layer, Network, operators
+from quantscope.model.node_facts import is_depthwise
 from quantscope.model.patterns import is_square
 from quantscope.quant.weights import NearestRounding, WeightQuantizer
 from quantscope.targets.profile import Target
@@ -22,7 +23,8 @@ class LayerSettings:
 
     `ruled` are the keys that a rule set, as opposed to the scheme. With `falls_back`, it is fp32 because the target
     runs it on the CPU. `asked` is the scheme's own precision for a layer that computes in 16 bits, on a target where
-    these spread. With `has_gate_range`, a rule gave a `range` to a gate that the target fuses away.
+    these spread. With `has_gate_range`, a rule gave a `range` to a gate that the target fuses away. `bias`
+    holds the values that a compiler's own calibration gave the bias.
     """
 
     precision: Precision | None
@@ -40,6 +42,7 @@ class LayerSettings:
     clamp_masks: float | None = None
     weight_quantizer: WeightQuantizer = NearestRounding()  # noqa: RUF009
     asked: Precision | None = None
+    bias: tuple[float, ...] | None = None
 
     @property
     def is_calibrated(self) -> bool:
@@ -102,9 +105,14 @@ def resolve_settings(scheme: Scheme, network: Network, target: Target, where: st
 
 def names_of(layer: Layer, network: Network) -> list[str]:
     """Every name that selects a layer."""
-    aliases = [alias for name in layer.outputs for alias in network.aliases.get(name, ())]
     gates = network.inner_tensors(layer) if layer.op in operators.GATED else []
-    return [layer.name, *layer.node_names, *layer.outputs, *aliases, *gates, *_modules(layer.node_names, network)]
+    return [*_names(layer, layer.node_names, network), *gates]
+
+
+def _names(layer: Layer, nodes: list[str], network: Network) -> list[str]:
+    """Those of a layer, of its outputs, and of these of its nodes."""
+    aliases = [alias for name in layer.outputs for alias in network.aliases.get(name, ())]
+    return [layer.name, *nodes, *layer.outputs, *aliases, *_modules(nodes, network)]
 
 
 def _modules(nodes: Iterable[str], network: Network) -> list[str]:
@@ -145,9 +153,7 @@ def _selects_gate(rule: Rule, layer: Layer, network: Network) -> bool:
     if layer.op not in operators.GATED:
         return False
     last = layer.nodes[-1].sources
-    aliases = [alias for name in layer.outputs for alias in network.aliases.get(name, ())]
-    nodes = [name for name, _ in last]
-    index = NameIndex([[layer.name, *nodes, *layer.outputs, *aliases, *_modules(nodes, network)]])
+    index = NameIndex([_names(layer, [name for name, _ in last], network)])
     is_named = rule.match is None or bool(index.named(rule.match) or index.matching(rule.match))
     return not is_named or rule.op not in (None, layer.op, *(op for _, op in last))
 
@@ -237,8 +243,7 @@ def allows_per_channel(layer: Layer, network: Network, target: Target) -> bool:
 
 
 def _is_depthwise(layer: Layer, network: Network) -> bool:
-    is_grouped = layer.op == "Conv" and layer.nodes[0].attribute("group", 1) > 1
-    return is_grouped and network.shapes[layer.nodes[0].inputs[1]][1] == 1
+    return layer.op == "Conv" and is_depthwise(layer.nodes[0], network)
 
 
 def compiled_op(layer: Layer, network: Network, target: Target) -> str:

@@ -2,9 +2,10 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from quantscope.config.section import Integer, Number, Section
+from quantscope.targets.support import OperatorLimits, check_operators
 
 Size = Annotated[Integer, Field(ge=1)]
 SumBits = Annotated[Integer, Field(ge=8, le=62)]
@@ -45,6 +46,8 @@ class Scaling(Section):
 
     clip_sets_range: bool = False
     input_limits: dict[str, tuple[Number | None, Number | None]] = Field(default_factory=dict)
+    symmetric: dict[str, OperatorLimits] = Field(default_factory=dict)
+    symmetric_outputs: bool = False
     shifts: tuple[str, ...] = ()
     shift_headroom: dict[str, Annotated[Number, Field(ge=1)]] = Field(default_factory=dict)
     truncates_to_8_bits: bool = False
@@ -53,6 +56,12 @@ class Scaling(Section):
     sum_bits: tuple[SumBits, SumBits] = (30, 61)
     short_bias: ShortBias | None = None
     weight_ties: Literal["half_even", "half_away"] = "half_even"
+
+    @field_validator("symmetric")
+    @classmethod
+    def _check_names(cls, rows: dict[str, OperatorLimits]) -> dict[str, OperatorLimits]:
+        check_operators(list(rows))
+        return rows
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -105,17 +105,19 @@ class OperatorSupport(Section):
     A node must meet all the limits of one of its operator's alternatives, and those of `limits` that it leaves out.
     `fallback` is how the runtime runs any other node: on the CPU in `float`, on the CPU on the `integer` codes that
     the converter gave it, only with a `custom` kernel or after a rewrite, or not at all.
+    `cpu_parts` says, by operator, which small part of it the converter leaves on the CPU in float.
     `source` says where the list is from.
     """
 
     source: str = ""
     fallback: Fallback
     fallback_for: dict[str, Fallback] = {}
+    cpu_parts: dict[str, str] = {}
     dynamic_shapes: bool = False
     limits: OperatorLimits = OperatorLimits()
     operators: Annotated[dict[str, Alternatives], Field(min_length=1)]
 
-    @field_validator("operators", "fallback_for")
+    @field_validator("operators", "fallback_for", "cpu_parts")
     @classmethod
     def _check_names(cls, rows: dict[str, Any]) -> dict[str, Any]:
         check_operators([name for name, _ in _by_operator(rows)], once=True)

@@ -33,7 +33,8 @@ def predicted(probe: Probe, targets: list[Target], folder: Path) -> list[str]:
     model = load_model(path)
     network = build_network(model, targets[0], stand_in_feed(model.inputs, {}))
     placed = (place(network, target.support).values() for target in targets)
-    return [next((off.fallback for off in steps if off), "accelerator") for steps in placed]
+    found = ({off.fallback for off in steps if off} for steps in placed)
+    return [next((kind for kind in ("custom", "float", "integer") if kind in kinds), "accelerator") for kinds in found]
 
 
 def observed(seen: dict[str, Any] | None, target: str) -> str:

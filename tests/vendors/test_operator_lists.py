@@ -5,13 +5,12 @@ from pathlib import Path
 import quantscope
 
 ROOT = Path(__file__).resolve().parents[2]
-# tf.nn.moments holds a SQUARE that the converter leaves in float. docs/operators.md explains the others.
-NORMS = {"LayerNormalization", "InstanceNormalization"}
+# docs/operators.md explains them.
 MISSES = {
-    "ethos-u": {*NORMS, "Einsum", "Conv 3-D", "Greater", "Gather of one, as tf.gather", "LpNormalization, spelled out"},
-    "litert": {*NORMS, "Einsum", "Conv 3-D"},
-    "litert-xnnpack": {*NORMS, "Einsum", "Conv 3-D", "Pow 1.7"},
-    "litert-micro": {*NORMS, "Einsum"},
+    "ethos-u": {"Einsum", "Conv 3-D", "Greater", "Gather of one, as tf.gather", "LpNormalization, spelled out"},
+    "litert": {"Einsum", "Conv 3-D"},
+    "litert-xnnpack": {"Einsum", "Conv 3-D", "Pow 1.7"},
+    "litert-micro": {"Einsum"},
 }
 
 
@@ -32,3 +31,9 @@ def test_the_bundled_cnn_stays_on_ethos_u_as_it_does_in_vela():
     result = quantscope.inspect(ROOT / "datasets/fashion_mnist/cnn.onnx", "ethos-u")
     assert (result.accelerator_mac_share, result.hand_overs) == (1, 0)
     assert {layer.placement for layer in result.layers} == {"accelerator"}
+
+
+def test_each_norm_of_the_bundled_transformer_leaves_ethos_u_as_it_does_in_vela():
+    result = quantscope.inspect(ROOT / "datasets/fashion_mnist/transformer.onnx", "ethos-u")
+    assert (result.accelerator_mac_share, result.hand_overs) == (1, 10)
+    assert [layer.op for layer in result.layers if layer.placement == "cpu"] == ["LayerNormalization"] * 5

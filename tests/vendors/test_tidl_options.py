@@ -31,7 +31,7 @@ def network(tmp_path_factory):
 
 def applied(network, options, target=GENERIC, **keys):
     scheme = Scheme(tidl_options=options, **keys)
-    return apply_tidl_options(scheme, scheme.tidl_options, network, target, "s")
+    return apply_tidl_options(scheme, scheme.tidl_options, network, target, "s")[:3]
 
 
 def test_a_pasted_dict_gets_one_note_for_each_key(network):

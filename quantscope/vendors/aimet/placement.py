@@ -8,6 +8,7 @@ from itertools import pairwise
 
 from quantscope.core import Encoding
 from quantscope.model import operators
+from quantscope.model.node_facts import is_depthwise
 from quantscope.quant import LayerPlan, Plan
 from quantscope.quant.grid import Grid
 
@@ -71,9 +72,7 @@ def _before_unfused_rectifiers(planned: LayerPlan, plan: Plan) -> list[str]:
     for node, follower in pairwise(nodes if planned.precision.is_integer else ()):
         is_fused = (node.kind, follower.kind) in _FUSED
         if node.kind in operators.CONVOLUTIONS:
-            shape, groups = plan.network.shapes[node.inputs[1]], node.attribute("group", 1)
-            is_depthwise = groups > 1 and (shape[1] == 1 if node.kind == "Conv" else shape[0] == groups)
-            is_fused &= not is_depthwise and len(shape) < 5
+            is_fused &= not is_depthwise(node, plan.network) and len(plan.network.shapes[node.inputs[1]]) < 5
         if follower.kind in operators.RECTIFIERS and not is_fused and planned.layer.op not in operators.NORMS:
             names.append(node.outputs[0])
     return names

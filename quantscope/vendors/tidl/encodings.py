@@ -13,7 +13,7 @@ from quantscope.core import InputError
 from quantscope.quant.imported.quantizers import Quantizer, Quantizers
 from quantscope.vendors.tidl.records import CONVERTED, WITHOUT_TWIN, TensorRecord
 
-# The fields that are read. Others, such as the bias values that make up most of the file, are skipped.
+# The fields that are read. Others are skipped.
 _SCHEMA = """name: "tidl.proto"
 message_type { name: "Network"
   field { number: 1 name: "num_layers" type: TYPE_INT32 }
@@ -22,11 +22,15 @@ message_type { name: "Layer"
   field { number: 1 name: "layer_name" type: TYPE_STRING }
   field { number: 2 name: "layer_type" type: TYPE_STRING }
   field { number: 3 name: "outputs" type_name: "Tensor" label: LABEL_REPEATED }
-  field { number: 4 name: "weights" type_name: "Tensor" label: LABEL_REPEATED } }
+  field { number: 4 name: "weights" type_name: "Tensor" label: LABEL_REPEATED }
+  field { number: 5 name: "bias" type_name: "Tensor" label: LABEL_REPEATED } }
 message_type { name: "Tensor"
   field { number: 1 name: "element_type" type: TYPE_STRING }
   field { number: 2 name: "scale" type: TYPE_DOUBLE label: LABEL_REPEATED }
-  field { number: 3 name: "zero_point" type: TYPE_INT64 label: LABEL_REPEATED } }
+  field { number: 3 name: "zero_point" type: TYPE_INT64 label: LABEL_REPEATED }
+  field { number: 4 name: "min" type: TYPE_DOUBLE }
+  field { number: 5 name: "max" type: TYPE_DOUBLE }
+  field { number: 6 name: "value" type: TYPE_DOUBLE label: LABEL_REPEATED } }
 """
 _NETWORK = message_factory.GetMessages([text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto())])["Network"]
 _NUMBERED_TYPE = re.compile(r'"(?:[^"\\\n]|\\.)*"|(\belement_type\s*:\s*)([0-9]+)\b')
@@ -34,12 +38,14 @@ _NUMBERED_TYPE = re.compile(r'"(?:[^"\\\n]|\\.)*"|(\belement_type\s*:\s*)([0-9]+
 
 @dataclass(frozen=True)
 class ProtoLayer:
-    """One layer of the file. `weights` has one record for the tensor, or one a channel."""
+    """One layer of the file. `weights` has one record for the tensor, or one a channel. `range` is its output's."""
 
     name: str
     type: str
     outputs: tuple[TensorRecord, ...]
     weights: tuple[TensorRecord, ...]
+    range: tuple[float, float] | None
+    bias: tuple[float, ...]
 
 
 def is_prototxt(text: str) -> bool:
@@ -61,7 +67,9 @@ def parse_prototxt(text: str, path: Path) -> list[ProtoLayer]:
         where = f"{path}, layer {layer.layer_name!r},"
         outputs = [_records(tensor, where)[0] for tensor in layer.outputs]
         weights = [record for tensor in layer.weights for record in _records(tensor, where)]
-        layers.append(ProtoLayer(layer.layer_name, layer.layer_type, tuple(outputs), tuple(weights)))
+        ends = next(((one.min, one.max) for one in layer.outputs if one.HasField("min") and one.HasField("max")), None)
+        bias = tuple(value for tensor in layer.bias for value in tensor.value)
+        layers.append(ProtoLayer(layer.layer_name, layer.layer_type, tuple(outputs), tuple(weights), ends, bias))
     return layers
 
 

@@ -52,7 +52,7 @@ def write(request: ExportRequest) -> WrittenFiles:
         if _scale_type(plan.target) == 4:
             written.notes.append(
                 f"Without {_PROTOTXT}, TIDL takes the mean of the samples' ranges, which can lose far more than this "
-                "scheme. To see how much, evaluate these options as `tidl_options`."
+                "scheme. To see how much, evaluate these options as `tidl_options`, without that path."
             )
         if unknown:
             warnings.append(

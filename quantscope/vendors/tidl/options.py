@@ -1,13 +1,17 @@
 """Turns a pasted dict of TIDL compile options into scheme keys, and says how each option was taken."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from quantscope.config.scheme import Scheme
-from quantscope.core import InputError, nearest
+from quantscope.core import InputError, listing, nearest
 from quantscope.model import Layer, Network
+from quantscope.quant.compiler_calibration import Calibrator
+from quantscope.quant.fallback import steps_on_cpu
 from quantscope.quant.settings import is_one_to_one, names_of
 from quantscope.targets.profile import Target, WeightRule, load_target
+from quantscope.vendors.tidl.calibration import FixedPointPasses, FromPrototxt
 from quantscope.vendors.tidl.records import CONVERTED
 
 _PRECISIONS = {8: "int8", 16: "int16", 32: "fp32"}
@@ -23,15 +27,14 @@ _TABLE_LIMITS = {
     **{"Elu": (-4, None), "Gelu": (-5, None), "HardSwish": (-3, None)},
 }
 _CHANNEL_WISE, _UNDOCUMENTED = "channel_wise_quantization", "per_channel_quantization"
+_MOST_COUNTED = 100_000
 _SCALE_TYPE = "quantization_scale_type"
+_FRAMES, _ITERATIONS, _PROTOTXT = "calibration_frames", "calibration_iterations", "quant_params_proto_path"
 _WIDENED = {"output_feature_16bit_names_list": "activations", "params_16bit_names_list": "weights"}
 _DENIED_TYPES, _DENIED_NAMES = ("deny_list:layer_type", "deny_list"), "deny_list:layer_name"
 _WITHOUT_EFFECT = {
-    "calibration_frames": "All samples of `data.calibration` calibrate; set its `limit` to this number to match",
-    "calibration_iterations": "Biases are corrected in one pass, layer by layer",
     "mixed_precision_factor": "TI's search for 16-bit layers is not simulated; `quantscope tune` makes its own",
     "pre_batchnorm_fold": "BatchNorm is folded into the layer before it only",
-    "quant_params_proto_path": "To use that file's scales, give it as `encodings` in another scheme",
     **dict.fromkeys(
         ("add_data_convert_ops", "high_resolution_optimization", "inference_mode", "num_cores", "max_num_subgraphs"),
         "It decides where or how fast layers run",
@@ -43,21 +46,32 @@ _WITHOUT_EFFECT = {
 }
 _KNOWN = (
     *("tensor_bits", "accuracy_level", _SCALE_TYPE, _CHANNEL_WISE, _UNDOCUMENTED, _DENIED_NAMES),
+    *(_FRAMES, _ITERATIONS, _PROTOTXT),
     *(*_SWITCHES, *_WIDENED, *_DENIED_TYPES, *_WITHOUT_EFFECT),
 )
 
 
+class AppliedOptions(NamedTuple):
+    """The plain scheme that options stand for, the target with their kind of scale, and a note on each option.
+
+    `calibrator` is set where ranges and biases do not come from the float pass alone.
+    """
+
+    scheme: Scheme
+    target: Target
+    notes: list[str]
+    calibrator: Calibrator | None
+
+
 def apply_tidl_options(
     scheme: Scheme, options: Mapping[str, Any], network: Network, target: Target, where: str
-) -> tuple[Scheme, Target, list[str]]:
-    """The plain scheme that the options stand for, the target with their kind of scale, and a note on each option.
-
-    The scheme's own keys outrank the options, and its rules come after theirs. `where` starts any error message.
-    """
+) -> AppliedOptions:
+    """The scheme's own keys outrank the options, and its rules come after theirs. `where` starts any error message."""
     reader = _Translation(options, network, f"{where}.tidl_options")
     bits = reader.choice("tensor_bits", _PRECISIONS, default=8)
     reader.keys["precision"] = _PRECISIONS[bits]
     reader.note("tensor_bits", f"`precision: {_PRECISIONS[bits]}`")
+    calibrator: Calibrator | None = None
     if bits != 32:
         kind = _read_scale_type(reader, target)
         target = _with_scales(reader, _read_accuracy_level(reader, kind), kind, network, target)
@@ -65,15 +79,19 @@ def apply_tidl_options(
             # TIDL takes an input's extremes over all frames, whatever the level.
             inputs = [layer.name for layer in network.layers if not layer.nodes]
             reader.keys["layers"] += [{"match": name, "calibration": "minmax"} for name in inputs]
-        _read_widened(reader, bits, network)
-        _read_denied(reader, network)
+        denied = _read_denied(reader, network)
+        calibrator = _read_prototxt(reader, scheme.tidl_prototxt, denied, network, target)
+        if calibrator is None:
+            _read_widened(reader, bits, network)
+            calibrator = _read_passes(reader, kind)
+        reader.keys["layers"] += denied
     texts = {key: _unused(_short_name(key), is_float=bits == 32) for key in options} | reader.notes
     notes = [f"TIDL option {key}: {text}." for key, text in texts.items()]
     own = scheme.model_dump(exclude_none=True, exclude={"tidl_options"})
     if overridden := [key for key in own if key in reader.keys and key != "layers"]:
         notes.append(f"The scheme's own keys outrank the TIDL options: {', '.join(overridden)}.")
     keys = {**reader.keys, **own, "layers": [*reader.keys["layers"], *own["layers"]]}
-    return Scheme.model_validate(keys), target, notes
+    return AppliedOptions(Scheme.model_validate(keys), target, notes, calibrator)
 
 
 def _short_name(key: str) -> str:
@@ -117,6 +135,14 @@ class _Translation:
                 f"{self.where}: {key} is {self.options[key]!r}. Write one of {', '.join(map(str, allowed))}."
             )
         return int(number)
+
+    def count(self, option: str, default: int) -> int:
+        if (key := self.key(option)) is None:
+            return default
+        text = str(self.options[key]).strip().removesuffix(".0")
+        if not text.isdecimal() or not 0 < float(text) <= _MOST_COUNTED:
+            raise InputError(f"{self.where}: {key} is {self.options[key]!r}. Write a number from 1 to {_MOST_COUNTED}.")
+        return int(text)
 
     def items(self, option: str) -> list[str]:
         value = self.options[key] if (key := self.key(option)) else ""
@@ -174,6 +200,7 @@ def _with_scales(reader: _Translation, level: int, kind: int, network: Network, 
         reader.note(_SCALE_TYPE, "type 4: asymmetric 8-bit activations, per-channel weights and an 8-bit multiplier")
     else:
         changes |= {"activations": rules.activations, "weights": rules.weights}
+        changes["fixed_encodings"] = rules.fixed_encodings
         if not is_channel_wise:
             changes["weights"] = WeightRule(per_channel=False)
         scales = "scales that are powers of two" if changes["power_of_two_scales"] else "free weight scales"
@@ -202,6 +229,55 @@ def _read_channel_wise(reader: _Translation, level: int, kind: int, network: Net
         undocumented = f"TI does not document this option, and its compiler may ignore it. Taken as {_CHANNEL_WISE}: "
         reader.note(option, (undocumented if option == _UNDOCUMENTED else "") + effect)
     return is_on
+
+
+def _read_passes(reader: _Translation, kind: int) -> FixedPointPasses | None:
+    """They take long, so they are run only where their number is written."""
+    passes = FixedPointPasses(reader.count(_ITERATIONS, 50), reader.count(_FRAMES, 20), is_asymmetric=kind == 4)
+    if not reader.key(_ITERATIONS):
+        reader.note(
+            _ITERATIONS,
+            "ranges are from the float model, and biases are corrected once. TIDL refines both in 50 passes over the "
+            "quantized network, which took up to 6 dB more from small models. Write this option to simulate them",
+        )
+        if reader.key(_FRAMES):
+            reader.note(_FRAMES, f"no effect without {_ITERATIONS}. All samples of `data.calibration` calibrate")
+        return None
+    frames = f"the first {passes.frames} samples of `data.calibration` at most"
+    reader.note(_ITERATIONS, f"{passes.count} pass(es) of the quantized network over {frames}")
+    if reader.key(_FRAMES):
+        reader.note(_FRAMES, f"each pass takes {frames}. The float pass before them takes all")
+    return passes
+
+
+def _read_prototxt(
+    reader: _Translation, path: Path | None, denied: list[dict[str, str]], network: Network, target: Target
+) -> FromPrototxt | None:
+    if path is None:
+        if key := reader.key(_PROTOTXT):
+            reader.note(_PROTOTXT, f"{reader.options[key]!r} is empty or not there, so TIDL calibrates by itself")
+        return None
+    file, left_out = FromPrototxt.read(path), {step.name for step in steps_on_cpu(network, target)}
+    left_out |= {one.name for one in network.layers for rule in denied if {one.name, one.op} & set(rule.values())}
+    layers = [layer for layer in network.layers if layer.name not in left_out]
+    # An input that only the CPU reads never enters the accelerator.
+    layers = [one for one in layers if one.nodes or any(one.tensor in other.inputs for other in layers)]
+    if lacking := file.lacking(layers, network):
+        reader.note(_PROTOTXT, f"{path.name} has no range for {listing(lacking)}, so TIDL calibrates by itself")
+        return None
+    for layer in (one for one in layers if one.tensor in file.entries):
+        entry = file.entries[layer.tensor]
+        held = {"activations": entry.outputs, "weights": entry.weights if layer.weight else ()}
+        if wide := {key: "int16" for key, records in held.items() if records and records[0].dtype.itemsize == 2}:
+            reader.keys["layers"].append({"match": layer.name, **wide})
+    # A layer without a bias gets one, to hold the file's.
+    biased = (one for one in layers if not one.bias and one.tensor in file.entries and file.entries[one.tensor].bias)
+    reader.keys["bias_correction"] = False
+    reader.keys["layers"] += [{"match": layer.name, "bias_correction": True} for layer in biased]
+    for option in filter(reader.key, (*_WIDENED, _FRAMES, _ITERATIONS, "activation_clipping", "bias_calibration")):
+        reader.note(option, f"no effect beside {_PROTOTXT}")
+    reader.note(_PROTOTXT, f"ranges, biases and 16-bit layers are those of {path.name}, in place of calibration")
+    return file
 
 
 def _read_widened(reader: _Translation, bits: int, network: Network) -> None:
@@ -239,7 +315,9 @@ def _layer(name: str, layers: Mapping[str, str], option: str, reader: _Translati
     return layers[name]
 
 
-def _read_denied(reader: _Translation, network: Network) -> None:
+def _read_denied(reader: _Translation, network: Network) -> list[dict[str, str]]:
+    """Rules that leave layers in float."""
+    rules = []
     # Nodes that follow the first in a layer cannot be moved to the CPU alone.
     followers = {name for layer in network.layers for name in (*layer.node_names[1:], *layer.node_ops[1:])}
     for option in (*_DENIED_TYPES, _DENIED_NAMES):
@@ -254,7 +332,7 @@ def _read_denied(reader: _Translation, network: Network) -> None:
             moved = [item for item in items if any(layer.op == item for layer in network.layers)]
             absent = [item for item in items if item not in (*fused, *moved)]
         selector = "match" if option == _DENIED_NAMES else "op"
-        reader.keys["layers"] += [{selector: item, "precision": "fp32"} for item in moved]
+        rules += [{selector: item, "precision": "fp32"} for item in moved]
         parts = [
             (moved, "`precision: fp32` for {}"),
             (fused, "no effect on {} inside fused layers, which stay quantized"),
@@ -262,3 +340,4 @@ def _read_denied(reader: _Translation, network: Network) -> None:
         ]
         if items:
             reader.note(option, "; ".join(text.format(", ".join(found)) for found, text in parts if found))
+    return rules

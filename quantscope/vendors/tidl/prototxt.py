@@ -134,7 +134,8 @@ class _Prototxt:
         if not weight or not weight.encoding or layer.op not in operators.WEIGHTED:
             return []
         ends = _ends(constants[str(layer.weight)])
-        fields: Message = [("weights", self._tensor(ends, weight.encoding, is_symmetric=True))]
+        grid = planned.weight_grid or weight.encoding
+        fields: Message = [("weights", self._tensor(ends, grid, is_symmetric=True))]
         if not layer.bias:
             return fields
         held = planned.bias or Tensor.plain(constants[layer.bias])

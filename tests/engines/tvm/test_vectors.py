@@ -38,7 +38,7 @@ def test_both_implementations_give_the_runtimes_codes(name):
 
 
 # The kinds of layer that litert-xnnpack lists under `approximates`.
-APPROXIMATED = tuple(f"litert-xnnpack-{kind}-int8" for kind in ("matmul", "mean", "softmax", "hard_swish"))
+APPROXIMATED = tuple(f"litert-xnnpack-{kind}-int8" for kind in ("matmul", "mean", "hard_swish"))
 VARIANTS = vectors_of("litert-xnnpack", "litert-micro")
 
 

@@ -10,7 +10,6 @@ approximates:
     No Ethos-U hardware or simulator was run. Scales are those of LiteRT's converter, which Vela keeps. The arithmetic
     is that of LiteRT Micro's kernels, with tables for Logistic and Tanh as in Vela. The NPU's own codes may differ.
   - LayerNormalization is split into the steps that Keras writes. Another front end may write other steps.
-  - A norm written with tf.nn.moments leaves a SQUARE on the CPU, which is not listed.
   - The operator list is for int8. Vela takes fewer operators with 16-bit activations, and more on an Ethos-U85.
   - Vela's limit on the sum of a filter's weights is not checked.
 precisions: [int8, w8a16, fp32]
@@ -57,6 +56,11 @@ arithmetic:
   mean: divide_multiplier
 support:
   source: Vela 5.2.0's constraints for Ethos-U55 and U65 in int8, held against where it places converted models.
+  cpu_parts:
+    LayerNormalization: &square >-
+      Keras and tf.nn.moments put a SQUARE in each norm, which the converter leaves in float. To avoid it, write the
+      variance as the mean of tf.math.squared_difference.
+    InstanceNormalization: *square
   fallback: custom
   fallback_for:
     # Vela has some of these, but TensorFlow's converter leaves them in float.

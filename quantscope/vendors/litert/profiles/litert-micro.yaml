@@ -59,6 +59,11 @@ support:
   source: >-
     The int8 operators that tflite-micro 0.dev20261023182759 loads and runs. It has no accelerator: here that word
     stands for its integer kernels.
+  cpu_parts:
+    LayerNormalization: &square >-
+      Keras and tf.nn.moments put a SQUARE in each norm, which the converter leaves in float. To avoid it, write the
+      variance as the mean of tf.math.squared_difference.
+    InstanceNormalization: *square
   fallback: custom
   fallback_for:
     Neg Elu Sin Cos Floor Ceil Round CumSum: float

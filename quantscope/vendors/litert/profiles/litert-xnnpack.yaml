@@ -67,6 +67,11 @@ support:
   source: >-
     The int8 operators that the XNNPACK delegate of ai-edge-litert 2.4.1 takes on x86. It stands for the accelerator
     here, and LiteRT's own kernels for the CPU.
+  cpu_parts:
+    LayerNormalization: &square >-
+      Keras and tf.nn.moments put a SQUARE in each norm, which the converter leaves in float. To avoid it, write the
+      variance as the mean of tf.math.squared_difference.
+    InstanceNormalization: *square
   fallback: custom
   fallback_for:
     Neg Elu Sign Sin Cos Floor Ceil Round CumSum LRN: float

@@ -62,6 +62,11 @@ support:
   source: >-
     What TensorFlow 2.22's converter quantizes to int8. LiteRT has no accelerator: here that word stands for its
     integer kernels.
+  cpu_parts:
+    LayerNormalization: &square >-
+      Keras and tf.nn.moments put a SQUARE in each norm, which the converter leaves in float. To avoid it, write the
+      variance as the mean of tf.math.squared_difference.
+    InstanceNormalization: *square
   fallback: custom
   fallback_for:
     Neg Elu Sign Sin Cos Floor Ceil Round Pow CumSum LRN: float

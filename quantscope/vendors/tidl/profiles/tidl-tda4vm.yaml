@@ -10,6 +10,7 @@ approximates:
   - No TI device or emulator was compared. The rules follow TI's public source (Processor SDK 12.00), read and not run.
   - Ranges come from quantscope's calibration, unless the scheme has `tidl_options` or its `encodings` names a TIDL file.
   - A tensor that is never negative is unsigned here. TIDL may keep it signed, as it does a float input.
+  - A 16-bit Softmax has a calibrated scale here. TIDL's depends on the length of its rows.
   - The roundings inside Add, Mul, pooling, Softmax, norms and table activations are not TIDL's own.
   - A float input's ties round to even here, and away from zero in TIDL.
 bit_exact: false
@@ -28,6 +29,8 @@ scaling:
   transposed_as_conv: [{stride: 1}, {stride: 2, kernel: 3}, {stride: 4, kernel: 5}]
   short_bias: {bits: [15, 31], input_gives_way: [15, 30]}
   weight_ties: half_away
+fixed_encodings:
+  Softmax: {uint8: {scale: 0.00390625, zero_point: 0}}
 narrowing_operators: [Conv, Add, Sub, Mul, Div, Sum, Max, Min, AveragePool, BatchNormalization, Relu, Clip]
 fusions: [weighted_activation, add_activation, matmul_bias, norm, gelu, silu]
 arithmetic:

@@ -5,9 +5,7 @@ verified_against: []
 approximates:
   - No TI device or emulator was compared. The rules follow TI's public source (Processor SDK 12.00), read and not run.
   - Ranges come from quantscope's calibration, unless the scheme has `tidl_options` or its `encodings` names a TIDL file.
-  - >-
-    TIDL keeps 8-bit tensors symmetric around average pooling, linear Resize and products of two activations. Here they
-    are asymmetric.
+  - Which tensors are symmetric follows the newest firmware. Older releases keep more of them so.
   - The roundings inside Add, Mul, pooling, Softmax, norms and table activations are not TIDL's own.
   - A float input's ties round to even here, and away from zero in TIDL.
 bit_exact: false
@@ -21,6 +19,19 @@ power_of_two_scales: false
 scaling:
   clip_sets_range: true
   multiplier: {bits: 8, tolerance: 0.001, rounds_up: [Gemm, MatMul]}
+  symmetric:
+    AveragePool: {}
+    GlobalAveragePool: {}
+    ReduceMean: {}
+    Resize: {attributes: {mode: [linear, cubic]}}
+    MatMul: {constant_weights: false}
+    BatchNormalization: {}
+    Relu: {}
+    Clip: {}
+    PRelu: {}
+    Max: {}
+    Min: {}
+  symmetric_outputs: true
   shifts: [ConvTranspose]
   transposed_as_conv: [{stride: 1}, {stride: 2, kernel: 3}, {stride: 4, kernel: 5}]
   sum_bits: [30, 53]
