@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
+from quantscope.config.decoders import files_of
 from quantscope.config.root import Config
 from quantscope.config.scheme import Scheme
 from quantscope.data import Dataset, Splits
@@ -39,9 +40,11 @@ class CacheKeys:
     @cached_property
     def baseline(self) -> CacheEntry:
         sampling = self._splits.sampling and self._splits.sampling.to_arrays()
-        return (
-            CacheEntry() if self._config.scoring_hooks else self.baseline_outputs.given(self._config.metrics, sampling)
-        )
+        if self._config.scoring_hooks:
+            return CacheEntry()
+        decoder = self._config.postprocess
+        files = [self.hashes[path] for path in files_of(decoder)]
+        return self.baseline_outputs.given(self._config.metrics, sampling, repr(decoder), files)
 
     def scheme(self, scheme: Scheme) -> CacheEntry:
         config = self._config

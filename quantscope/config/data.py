@@ -43,7 +43,7 @@ class Preprocess(Section):
     """The steps from pixels to an input: colour, resize, centre crop, then `(pixel / divide - mean) / std`."""
 
     resize: _Sides | None = None
-    letterbox: bool = False
+    letterbox: bool | Literal["top_left"] = False
     pad: Annotated[Integer, Field(ge=0, le=255)] = 114
     crop: _Sides | None = None
     interpolation: Annotated[Literal["bilinear", "bicubic", "nearest", "area", "lanczos"], _ANY_SPELLING] = "bilinear"
@@ -53,6 +53,13 @@ class Preprocess(Section):
     divide: Annotated[Number, Field(gt=0)] = 1.0
     mean: _PerChannel = (0.0,)
     std: _PerChannel = (1.0,)
+
+    @field_validator("letterbox", mode="before")
+    @classmethod
+    def _read_letterbox(cls, value: Any) -> Any:
+        if isinstance(value, str) and value.lower() not in ("top_left", "true", "false", "yes", "no", "on", "off"):
+            raise ValueError(f"expected true, false or top_left, not {value!r}")
+        return value.lower() if isinstance(value, str) else value
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -80,6 +87,7 @@ class Source(Section):
     python: Hook | None = None
     labels: ExistingPath | None = None
     classes: ExistingPath | None = None
+    text_labels: bool = Field(False, description="Labels are transcripts. The metrics cer and wer imply it.")
     preprocess: Preprocess | str | None = None
     limit: Annotated[Integer, Field(ge=1)] | None = None
 

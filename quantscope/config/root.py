@@ -9,11 +9,12 @@ from typing import Any, Literal, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from quantscope.config.data import Data
+from quantscope.config.decoders import Postprocess, read_postprocess, with_text_labels
 from quantscope.config.devices import DeviceSource, check_schemes, without_needless_calibration
 from quantscope.config.document import Document, read_document
 from quantscope.config.profiles import builtin_targets, check_target
 from quantscope.config.scheme import EngineName, Scheme
-from quantscope.config.section import AnyPath, ExistingPath, Hook, Integer, Number, Section, existing_path
+from quantscope.config.section import AnyPath, ExistingPath, Integer, Number, Section, existing_path
 from quantscope.config.signoff import Signoff
 from quantscope.config.traces import TraceSource, check_links, with_default_data
 
@@ -89,7 +90,7 @@ class Config(Section):
     # Before `data`, which may be filled in from a trace's inputs, so that a wrong path is reported where it stands.
     traces: dict[str, TraceSource] = {}
     data: Data
-    postprocess: Hook | None = None
+    postprocess: Postprocess | None = None
     schemes: dict[str, Scheme] = {}
     devices: dict[str, DeviceSource] = {}
     compare: Compare = Compare()
@@ -106,6 +107,11 @@ class Config(Section):
     def _locate_target(cls, value: str, info: ValidationInfo) -> str:
         check_target(value)
         return value if value in builtin_targets() else str(existing_path(value, info))
+
+    @field_validator("postprocess", mode="before")
+    @classmethod
+    def _read_postprocess(cls, value: Any, info: ValidationInfo) -> Postprocess | None:
+        return read_postprocess(value, info)
 
     @field_validator("metrics", mode="before")
     @classmethod
@@ -133,7 +139,7 @@ class Config(Section):
     @model_validator(mode="before")
     @classmethod
     def _default_data(cls, value: Any) -> Any:
-        return without_needless_calibration(with_default_data(value))
+        return with_text_labels(without_needless_calibration(with_default_data(value)))
 
     @model_validator(mode="after")
     def _check_runs(self) -> Self:
@@ -148,7 +154,7 @@ class Config(Section):
 
     @property
     def scoring_hooks(self) -> list[str]:
-        return [*filter(None, [self.postprocess]), *(name for name in self.metrics if ":" in name)]
+        return [name for name in (self.postprocess, *self.metrics) if isinstance(name, str) and ":" in name]
 
 
 def _check_run_names(names: Sequence[str]) -> None:

@@ -23,15 +23,15 @@ def read_ids(arrays: Mapping[str, StoredArray], count: int) -> dict[str, list[st
     }
 
 
-def read_stack_labels(path: Path, samples: SampleIds, classes: Classes | None) -> SampleList:
-    listing, ids = _read(path, samples.count, classes)
+def read_stack_labels(path: Path, samples: SampleIds, classes: Classes | None, text: bool) -> SampleList:
+    listing, ids = _read(path, samples.count, classes, text)
     rows, warnings = pair_rows(path, [IdColumn(f"the array {key!r}", key, own) for key, own in ids.items()], samples)
     return replace(_reordered(listing, rows, path), warnings=listing.warnings + warnings)
 
 
-def read_folder_labels(path: Path, files: FileIndex, classes: Classes | None) -> SampleList:
+def read_folder_labels(path: Path, files: FileIndex, classes: Classes | None, text: bool) -> SampleList:
     """By an array of file names if there is one, and else in the order of the names, where that means one thing."""
-    listing, ids = _read(path, len(files.names), classes)
+    listing, ids = _read(path, len(files.names), classes, text)
     for key, written in ids.items():
         if 2 * sum(bool(files.find(name)) for name in written) > len(written):
             names = [files.require(name, f"{path}, {key}[{row}]") for row, name in enumerate(written)]
@@ -70,7 +70,7 @@ def _are_alike(listing: SampleList, row: int, other: int) -> bool:
     return row == other or bool(same_label and groups.get(row) == groups.get(other))
 
 
-def _read(path: Path, count: int, classes: Classes | None) -> tuple[SampleList, dict[str, list[str]]]:
+def _read(path: Path, count: int, classes: Classes | None, text: bool) -> tuple[SampleList, dict[str, list[str]]]:
     arrays = open_array_file(path)
     key = find_key(arrays, GROUP_KEYS)
     warnings = unnamed_group_warnings(arrays, path.name) if len(arrays) > 1 else ()
@@ -85,7 +85,7 @@ def _read(path: Path, count: int, classes: Classes | None) -> tuple[SampleList, 
     rest = {key: array for key, array in arrays.items() if key not in ids}
     if not rest and not groups:
         raise InputError(f"{path} holds the arrays {', '.join(arrays)}. Name the one with the labels 'label'.")
-    labels = labels_from_array(label_array(path, rest), count, str(path), classes) if rest else None
+    labels = labels_from_array(label_array(path, rest), count, str(path), classes, text) if rest else None
     return SampleList(labels, groups, warnings), ids
 
 

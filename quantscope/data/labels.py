@@ -25,7 +25,7 @@ _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 class Labels:
     """A source's labels. `read` takes a sample's index, and is None where each sample carries its own label.
 
-    `scalar` labels are single numbers in memory. `files`, if any, has one label file a sample.
+    `scalar` labels are single numbers or texts in memory. `files`, if any, has one label file a sample.
     """
 
     read: Callable[[int], Any] | None
@@ -70,7 +70,13 @@ def labels_from_text(texts: Sequence[str], place: Callable[[int], str], classes:
     return Labels([values[text] for text in texts].__getitem__, classes, scalar=True)
 
 
-def labels_from_array(stored: StoredArray, count: int, origin: str, classes: Classes | None) -> Labels:
+def transcript_labels(texts: Sequence[str], files: Sequence[Path] = ()) -> Labels:
+    """Text as it is written: 007 stays 007."""
+    return Labels([text.strip() for text in texts].__getitem__, scalar=True, files=files)
+
+
+def labels_from_array(stored: StoredArray, count: int, origin: str, classes: Classes | None, text: bool) -> Labels:
+    """With `text`, strings are transcripts and not class names."""
     if stored.shape[:1] != (count,):
         raise InputError(
             f"{origin}: the labels have shape {list(stored.shape)}, but there are {count} samples. "
@@ -81,6 +87,8 @@ def labels_from_array(stored: StoredArray, count: int, origin: str, classes: Cla
     values = stored.whole().reshape(count)
     if values.dtype.kind in "US":
         texts = [as_text(value) for value in values.tolist()]
+        if text:
+            return transcript_labels(texts)
         return labels_from_text(texts, lambda index: f"{origin}, sample {index}", classes)
     return Labels(values.tolist().__getitem__, classes, scalar=True)
 

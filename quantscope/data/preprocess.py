@@ -58,7 +58,8 @@ class ImageSteps:
         if settings.resize is not None and settings.letterbox:
             frame = _pair(settings.resize)
             ratio = min(frame[0] / size[0], frame[1] / size[1])
-            resized = max(1, round(size[0] * ratio)), max(1, round(size[1] * ratio))
+            whole = int if settings.letterbox == "top_left" else round  # as YOLOX does, and as Ultralytics does
+            resized = max(1, whole(size[0] * ratio)), max(1, whole(size[1] * ratio))
         elif isinstance(settings.resize, int):
             resized = frame = settings.resize * size[0] // min(size), settings.resize * size[1] // min(size)
         elif settings.resize is not None:
@@ -75,7 +76,8 @@ class ImageSteps:
                 f"{place}: the image comes out as {final[0]} x {final[1]} (height x width), but {_takes(self._spec)}. "
                 f"In preprocess, set {'crop' if settings.crop else 'resize or crop'} to {wanted}."
             )
-        top, left = ((frame[axis] - resized[axis]) // 2 - (frame[axis] - final[axis]) // 2 for axis in (0, 1))
+        padding = [0 if settings.letterbox == "top_left" else (frame[axis] - resized[axis]) // 2 for axis in (0, 1)]
+        top, left = (padding[axis] - (frame[axis] - final[axis]) // 2 for axis in (0, 1))
         return Geometry(resized, (top, left), final)
 
     def apply(self, image: Image, place: str) -> tuple[Array, dict[str, Any]]:

@@ -25,10 +25,12 @@ from quantscope.data.labels import (
     labels_from_array,
     labels_from_folder,
     labels_from_text,
+    transcript_labels,
 )
 from quantscope.data.pairing import SampleIds
 from quantscope.data.preprocess import ArraySteps, HookSteps
 from quantscope.data.reader import Reader
+from quantscope.data.transcripts import read_file_transcripts, read_folder_transcripts, read_ordered_transcripts
 
 
 def open_source(source: Source, inputs: Sequence[InputSpec]) -> Dataset:
@@ -38,18 +40,21 @@ def open_source(source: Source, inputs: Sequence[InputSpec]) -> Dataset:
     return dataset
 
 
-def open_arrays(path: str | Path, inputs: Sequence[InputSpec], labels: str | Path | None = None) -> Dataset:
+def open_arrays(
+    path: str | Path, inputs: Sequence[InputSpec], labels: str | Path | None = None, text_labels: bool = False
+) -> Dataset:
     """`open_source` for a .npy file, a .npz file or a folder of them."""
-    return open_source(Source.model_construct(arrays=Path(path), labels=Path(labels) if labels else None), inputs)
+    source = Source.model_construct(arrays=Path(path), labels=Path(labels) if labels else None, text_labels=text_labels)
+    return open_source(source, inputs)
 
 
 def open_unchecked(source: Source, inputs: Sequence[InputSpec], with_labels: bool = True) -> Dataset:
     """Without labels, as for calibration, a label table only selects files."""
-    classes = read_classes(source.classes) if source.classes and with_labels else None
+    classes = read_classes(source.classes) if source.classes and with_labels and not source.text_labels else None
     reader: Reader
     if source.coco:
         reader = CocoReader(source.coco, source.images, source.preprocess, inputs)
-    elif source.images and source.labels and source.labels.suffix.lower() == ".json":
+    elif source.images and source.labels and source.labels.suffix.lower() == ".json" and not source.text_labels:
         reader = CocoReader(source.labels, source.images, source.preprocess, inputs)
     elif source.images:
         reader = _open_images(source.images, source, inputs, classes, with_labels)
@@ -64,12 +69,14 @@ def _open_images(
     folder: Path, source: Source, inputs: Sequence[InputSpec], classes: Classes | None, with_labels: bool
 ) -> Reader:
     files, warnings = find_images(folder)
-    listing = _listed_files(files, source.labels, classes, with_labels)
+    listing = _listed_files(files, source, classes, with_labels)
     reader = ImageReader(folder, listing.names or files.names, source.preprocess, inputs)
     # A table chooses the files, so those that cannot be read are not missed.
     reader.warnings = () if listing.names else warnings
     _apply(listing, reader)
-    if with_labels and (source.labels is None or (listing.groups and not listing.labels)):
+    if source.text_labels and reader.labels is None:
+        reader.label_advice = "Set `labels` to a table of file and text, or to a folder with a .txt file an image."
+    elif with_labels and (source.labels is None or (listing.groups and not listing.labels)):
         try:
             reader.labels = labels_from_subfolders(folder, listing.names or files.names, classes)
         except InputError as error:  # subfolders need not be classes: this matters only if a metric needs labels
@@ -86,14 +93,17 @@ def _apply(listing: SampleList, reader: Reader) -> None:
         reader.groups = listing.groups
 
 
-def _listed_files(files: FileIndex, labels: Path | None, classes: Classes | None, with_labels: bool) -> SampleList:
+def _listed_files(files: FileIndex, source: Source, classes: Classes | None, with_labels: bool) -> SampleList:
+    labels, text = source.labels, source.text_labels
     if labels and not labels.is_dir() and labels.suffix.lower() not in SUFFIXES:
-        return read_file_table(labels, files, classes, with_labels)
+        return read_file_transcripts(labels, files) if text else read_file_table(labels, files, classes, with_labels)
     if labels is None or not with_labels:
         return SampleList()
+    if labels.is_dir() and text:
+        return read_folder_transcripts(labels, files.names)
     if labels.is_dir():
         return SampleList(labels_from_folder(labels, files.names, classes))
-    return read_folder_labels(labels, files, classes)
+    return read_folder_labels(labels, files, classes, text)
 
 
 def _open_values(source: Source, inputs: Sequence[InputSpec], classes: Classes | None, with_labels: bool) -> Reader:
@@ -104,20 +114,20 @@ def _open_values(source: Source, inputs: Sequence[InputSpec], classes: Classes |
         reader = FunctionReader(str(source.python), inputs)
     elif source.arrays.is_dir():
         files = find_array_files(source.arrays)
-        listing = _listed_files(files, source.labels, classes, with_labels)
+        listing = _listed_files(files, source, classes, with_labels)
         reader = FolderReader(source.arrays, listing.names or files.names, inputs, for_hook)
         _apply(listing, reader)
     else:
         reader = stack = StackReader(source.arrays, inputs, for_hook)
         if with_labels:
-            _apply(_stack_listing(stack, source.labels, classes), reader)
+            _apply(_stack_listing(stack, source.labels, classes, source.text_labels), reader)
     if not len(reader):
         raise InputError(f"{reader.origin} has no samples. Add some.")
     if with_labels and not reader.groups.known:
         reader.warnings += unnamed_group_warnings(reader.spare_keys(), Path(reader.origin).name)
     if reader.labels is None:
         if with_labels and reader.read(0).label is not None:
-            reader.labels = _own_labels(reader, classes)
+            reader.labels = _own_labels(reader, classes, source.text_labels)
         else:
             reader.label_advice = f"Add them to {reader.origin} under the key 'label'."
     if isinstance(source.preprocess, str):
@@ -127,22 +137,24 @@ def _open_values(source: Source, inputs: Sequence[InputSpec], classes: Classes |
     return reader
 
 
-def _stack_listing(stack: StackReader, path: Path | None, classes: Classes | None) -> SampleList:
+def _stack_listing(stack: StackReader, path: Path | None, classes: Classes | None, text: bool) -> SampleList:
     samples = SampleIds(stack.origin, len(stack), read_ids(stack.stored.spare, len(stack)))
     if path is None:
         listing = SampleList()
     elif path.is_dir():
         raise InputError(f"The samples in {stack.origin} have no names to find in {path}. Give the labels as an array.")
     elif path.suffix.lower() in SUFFIXES:
-        listing = read_stack_labels(path, samples, classes)
+        listing = read_stack_labels(path, samples, classes, text)
+    elif text:
+        listing = read_ordered_transcripts(path, samples)
     else:
         listing = read_ordered_table(path, samples, classes)
     if listing.labels is None and stack.stored.label:
-        return replace(listing, labels=labels_from_array(stack.stored.label, len(stack), stack.origin, classes))
+        return replace(listing, labels=labels_from_array(stack.stored.label, len(stack), stack.origin, classes, text))
     return listing
 
 
-def _own_labels(reader: Reader, classes: Classes | None) -> Labels:
+def _own_labels(reader: Reader, classes: Classes | None, text: bool) -> Labels:
     """For samples that carry their own labels. Names are gathered now, since their ids may depend on all of them."""
 
     def place(index: int) -> str:
@@ -155,4 +167,4 @@ def _own_labels(reader: Reader, classes: Classes | None) -> Labels:
         if not isinstance(label := reader.read(index).label, str | bytes):
             raise InputError(f"{place(index)}: the label is {label!r}, but the first is a name. Give each a name.")
         texts.append(as_text(label))
-    return labels_from_text(texts, place, classes)
+    return transcript_labels(texts) if text else labels_from_text(texts, place, classes)

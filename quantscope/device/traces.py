@@ -10,6 +10,7 @@ from quantscope.compare.baseline import Baseline
 from quantscope.compare.loaded_model import LoadedModel
 from quantscope.compare.measure import Measurements, Measurer
 from quantscope.compare.plots import plot_arrays
+from quantscope.config.decoders import Postprocess, scores_text
 from quantscope.config.root import BASELINE, Compare
 from quantscope.config.traces import TraceSource
 from quantscope.core import Array, Frame, InputError, Runner, Sample
@@ -52,14 +53,14 @@ def open_traces(
     sources: Mapping[str, TraceSource],
     loaded: LoadedModel,
     metrics: Sequence[str],
-    postprocess: str | None,
+    postprocess: Postprocess | None,
     used: Callable[[TraceSource], list[Dataset]],
 ) -> dict[str, OpenedTrace]:
     """`used` gives the data sets that calibrated or tuned what a device ran."""
     traces = {}
     for name, source in sources.items():
         with naming(name):
-            dataset = open_arrays(source.inputs, loaded.model.inputs, source.labels)
+            dataset = open_arrays(source.inputs, loaded.model.inputs, source.labels, scores_text(metrics, postprocess))
             matched = _match(source, dataset, loaded)
             possible, notes = _possible_metrics(metrics, postprocess, dataset, matched)
             scorer = Scorer(possible, postprocess if possible else None, dataset, loaded.network.graph.outputs)
@@ -101,7 +102,7 @@ def _match(source: TraceSource, dataset: Dataset, loaded: LoadedModel) -> Matche
 
 
 def _possible_metrics(
-    wanted: Sequence[str], postprocess: str | None, dataset: Dataset, matched: MatchedTrace
+    wanted: Sequence[str], postprocess: Postprocess | None, dataset: Dataset, matched: MatchedTrace
 ) -> tuple[list[str], list[str]]:
     """And notes on the others."""
     network = matched.network

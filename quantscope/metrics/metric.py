@@ -33,6 +33,11 @@ class Metric(ABC):
         """Metrics of one `record_kind` have the same records."""
         self.name, self.record_kind = name, record_kind or name
 
+    @property
+    def is_fraction(self) -> bool:
+        """Whether 0.01 is one point of it, so that a limit of 1 or more was meant in percent."""
+        return self.bounds == (0, 1)
+
     @abstractmethod
     def record(self, prediction: Any, baseline_prediction: Any, sample: Sample) -> SampleRecord: ...
 

@@ -16,7 +16,9 @@ from quantscope.metrics.intervals import Interval
 from quantscope.metrics.metric import Metric
 from quantscope.metrics.records import Column, PackedRecords, Records, Table, counted_table, rows_and_counts, table_of
 from quantscope.metrics.regression import MeanError, Psnr
+from quantscope.metrics.roc import RocAuc
 from quantscope.metrics.segmentation import MeanIou
+from quantscope.metrics.text import ErrorRate
 from quantscope.results import MetricResult
 
 BUILT_IN: Mapping[str, Metric] = {
@@ -32,6 +34,9 @@ BUILT_IN: Mapping[str, Metric] = {
         MeanError("mae"),
         MeanError("rmse", record_kind="mae"),
         Agreement("agreement"),
+        RocAuc("auc"),
+        ErrorRate("cer"),
+        ErrorRate("wer"),
     )
 }
 

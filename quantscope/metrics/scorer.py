@@ -1,32 +1,53 @@
 """From a model's outputs to per-sample records."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from quantscope.config.decoders import CtcOptions, Postprocess, YoloOptions
 from quantscope.core import Array, InputError, Sample
 from quantscope.data import Dataset
 from quantscope.metrics.classification import CLASSES, Classification, class_id
+from quantscope.metrics.custom import CustomMetric
+from quantscope.metrics.decoders.ctc import CtcDecoder, Transcribed
+from quantscope.metrics.decoders.yolo import YoloDecoder
 from quantscope.metrics.detection import MeanAveragePrecision, require_pycocotools
 from quantscope.metrics.metric import NonFinite, ScoreError, overflowed
 from quantscope.metrics.records import SampleRecord
-from quantscope.metrics.scoreboard import Scoreboard
+from quantscope.metrics.scoreboard import BUILT_IN, Scoreboard
+from quantscope.metrics.text import ErrorRate
 from quantscope.runtime.hooks import LoadedHook
+
+_DECODED_FOR = {YoloDecoder: MeanAveragePrecision, CtcDecoder: ErrorRate}
+
+
+def _decoder(postprocess: Postprocess | None, dataset: Dataset) -> YoloDecoder | CtcDecoder | None:
+    if isinstance(postprocess, YoloOptions):
+        return YoloDecoder(postprocess, dataset.names_by_class())
+    return CtcDecoder(postprocess, dataset.source.classes) if isinstance(postprocess, CtcOptions) else None
 
 
 class Scorer(Scoreboard):
     """A scoreboard that scores one data set's samples. `predict` and `score` may be called from several threads."""
 
     def __init__(
-        self, names: Sequence[str], postprocess: str | None, dataset: Dataset, output_names: Sequence[str]
+        self, names: Sequence[str], postprocess: Postprocess | None, dataset: Dataset, output_names: Sequence[str]
     ) -> None:
         super().__init__(names)
         self._names = tuple(names)
         self._dataset, self._output_names = dataset, tuple(output_names)
-        self._postprocess, self._hook = postprocess, LoadedHook(postprocess) if postprocess else None
+        self._postprocess, self._hook = postprocess, LoadedHook(postprocess) if isinstance(postprocess, str) else None
+        self._decoder = _decoder(postprocess, dataset)
         self._checked_class_counts: set[int] = set()
         for name, metric in self.metrics.items():
+            if self._decoder and not isinstance(metric, (CustomMetric, _DECODED_FOR[type(self._decoder)])):
+                fitting = [key for key, one in BUILT_IN.items() if isinstance(one, _DECODED_FOR[type(self._decoder)])]
+                raise InputError(
+                    f"The metric {name} cannot score what `postprocess` decodes. Use {' or '.join(fitting)}."
+                )
             if metric.needs_labels and not dataset.labelled:
                 raise InputError(
                     f"The metric {name} needs labels, and the data has none. {dataset.reader.label_advice} "
@@ -37,7 +58,7 @@ class Scorer(Scoreboard):
                 if postprocess is None:
                     raise InputError(
                         f"The metric {name} needs a list of detections. "
-                        "Set postprocess: file.py:function to a hook that decodes the model's outputs."
+                        "Set postprocess to yolov5, yolov8 or yolox, or to a hook that decodes the model's outputs."
                     )
             if isinstance(metric, Classification):
                 self._check_labels(name, classes=0)
@@ -47,14 +68,20 @@ class Scorer(Scoreboard):
         return Scorer, (self._names, self._postprocess, self._dataset, self._output_names)
 
     def predict(self, outputs: Mapping[str, Array], sample: Sample) -> Any:
-        """The hook's result, else the first output. NaN never reaches the hook, whose thresholds would hide it."""
+        """What `postprocess` makes, else the first output. NaN never reaches it, since thresholds would hide it."""
         if not self.metrics:
             return None
-        used = self._output_names if self._hook else self._output_names[:1]
+        used = self._output_names if self._postprocess else self._output_names[:1]
         if any(overflowed(np.asarray(outputs[name])) for name in used):
             return NonFinite()
+        if self._decoder:
+            with self._decoding(sample):
+                return self._decoder.decode({name: outputs[name] for name in used}, sample)
         if self._hook is None:
-            return outputs[used[0]]
+            # A sequence with one label, or none, is judged by its last step.
+            return (
+                outputs[used[0]][-1] if getattr(sample, "steps", 0) and np.size(sample.label) == 1 else outputs[used[0]]
+            )
         prediction = self._hook.call({name: outputs[name] for name in used}, sample, sample=sample.id)
         if prediction is None:
             raise InputError(f"{self._postprocess} returned None for sample {sample.id}. Return the prediction.")
@@ -62,6 +89,8 @@ class Scorer(Scoreboard):
 
     def score(self, prediction: Any, baseline_prediction: Any, sample: Sample) -> dict[str, SampleRecord]:
         """One small record a metric. The baseline is scored against itself."""
+        if isinstance(prediction, Transcribed):
+            prediction, sample = prediction.prediction, replace(sample, label=prediction.label)
         by_kind: dict[str, SampleRecord] = {}
         for name, metric in self.metrics.items():
             if metric.record_kind in by_kind:
@@ -76,8 +105,21 @@ class Scorer(Scoreboard):
 
     def check(self, outputs: Mapping[str, Array], sample: Sample) -> None:
         """Try the baseline's outputs for one sample, to find a wrong hook, shape or label before any long work."""
+        if self._decoder and not any(overflowed(outputs[name]) for name in self._output_names):
+            with self._decoding(sample):
+                self._decoder.check({name: outputs[name] for name in self._output_names}, sample)
         prediction = self.predict(outputs, sample)
         self.score(prediction, prediction, sample)
+
+    @contextmanager
+    def _decoding(self, sample: Sample) -> Iterator[None]:
+        try:
+            yield
+        except ScoreError as error:
+            assert isinstance(self._postprocess, YoloOptions | CtcOptions)
+            raise InputError(
+                f"postprocess: {self._postprocess.decoder} does not fit, on sample {sample.id}: {error}"
+            ) from error
 
     def _check_labels(self, name: str, classes: int) -> None:
         """Check all labels that are at hand against the number of classes, which is 0 until a prediction shows it."""

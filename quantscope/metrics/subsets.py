@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from quantscope.core import Array
-from quantscope.metrics import detection, segmentation
+from quantscope.metrics import detection, roc, segmentation
 from quantscope.metrics.classification import LABEL, PREDICTED, Agreement, Classification, MacroF1
 from quantscope.metrics.metric import Metric
 from quantscope.metrics.records import Table
@@ -14,6 +14,7 @@ from quantscope.metrics.records import Table
 # For a mean over classes: the column that holds a row's class, and the one that counts it in the labels.
 _CLASS_COLUMNS: dict[type[Metric], tuple[int, int]] = {
     detection.MeanAveragePrecision: (detection.CATEGORY, detection.OBJECTS),
+    roc.RocAuc: (roc.CLASS, roc.POSITIVE),
     segmentation.MeanIou: (segmentation.CLASS, segmentation.LABELLED),
 }
 

@@ -38,7 +38,7 @@ def check_metric_limit(
     better, right_key = ("higher", "min") if metric.higher_is_better else ("lower", "max")
     if key in ("min", "max") and key != right_key:
         raise InputError(f"{where}: a {better} {name} is better, so `{key}` would reward errors. Use `{right_key}`.")
-    if metric.bounds == (0, 1) and key != "min_relative" and not (0 <= limit < 1 and (limit or key == "max_drop")):
+    if metric.is_fraction and key != "min_relative" and not (0 <= limit < 1 and (limit or key == "max_drop")):
         raise InputError(
             f"{where}: {name} is a fraction from 0 to 1, so `{key}: {limit:g}` decides nothing. "
             "Write a limit between them: 0.01 is one point."

@@ -108,7 +108,7 @@ def _named_paths(config: Config) -> Iterator[tuple[str, Path]]:
     """Files and folders that the config names beside the models and the data, each with its key."""
     if config.target not in builtin_targets():
         yield "target", Path(config.target)
-    if config.postprocess:
+    if isinstance(config.postprocess, str):
         yield "postprocess", hook_file(config.postprocess)
     yield from (("metrics", hook_file(name)) for name in config.metrics if ":" in name)
     yield from (

@@ -23,7 +23,9 @@ def find_shifts(scoreboard: Scoreboard, paired: Paired, samples: Sequence[int]) 
         if isinstance(metric, Classification | Agreement):
             return _flips(*paired.tables(name), samples, labelled=isinstance(metric, Classification))
         if has_classes(metric):
-            return _by_class(metric, {"map50": "AP50", "map": "AP"}.get(name, "IoU"), *paired.tables(name))
+            return _by_class(
+                metric, {"map50": "AP50", "map": "AP", "auc": "AUC"}.get(name, "IoU"), *paired.tables(name)
+            )
     return None
 
 

@@ -71,7 +71,7 @@ def _has_hooks(config: Mapping[str, Any]) -> bool:
     in_data = any(isinstance(source.get(key), str) for source in sources for key in ("python", "preprocess"))
     passes = [entry for one in config["schemes"].values() for entry in (one.get("compile") or {}).get("passes", ())]
     names = [*config["metrics"], *(entry if isinstance(entry, str) else next(iter(entry)) for entry in passes)]
-    return in_data or bool(config.get("postprocess")) or any(":" in name for name in names)
+    return in_data or isinstance(config.get("postprocess"), str) or any(":" in name for name in names)
 
 
 def _with_rules_of(config_file: Path, report: Report, overrides: list[Override]) -> list[Override]:

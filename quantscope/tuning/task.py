@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import islice
 
 from quantscope.compare.loaded_model import LoadedModel
+from quantscope.config.decoders import Postprocess
 from quantscope.config.root import TuneGoal
 from quantscope.config.scheme import Scheme
 from quantscope.core import InputError, Sample
@@ -41,7 +42,7 @@ class TuningTask:
     target: Target
     splits: Splits
     calibration: Sequence[Sample]
-    postprocess: str | None
+    postprocess: Postprocess | None
     resolve: Callable[[Scheme], ResolvedScheme]
     open_engine: Callable[[Plan], Engine]
     progress: bool

@@ -135,7 +135,7 @@ def test_missing_pycocotools_names_the_extra(scorer_for, monkeypatch):
 
 
 def test_fastestdet_through_the_hook_in_the_manual(testdata, tmp_path):
-    manual = (Path(__file__).parents[2] / "docs/metrics.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/detectors.md").read_text()
     (hook,) = [block for block in re.findall(r"```python\n(.*?)```", manual, re.DOTALL) if "def decode" in block]
     (tmp_path / "hooks.py").write_text(hook)
     preprocess = {"resize": [352, 352], "interpolation": "area", "color": "bgr", "divide": 255}

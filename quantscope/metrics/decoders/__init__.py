@@ -1,0 +1,1 @@
+"""The built-in forms of `postprocess`: from a model's outputs to detections or text."""
