@@ -78,6 +78,8 @@ class Experiment:
     def scheme(self, name: str | None) -> tuple[str, Scheme]:
         """The scheme that `--scheme` names; without a name, the config's only one."""
         schemes = self.config.schemes
+        if not schemes:
+            raise InputError("The config has no scheme. Add `schemes`, such as {int8: {precision: int8}}.")
         if name is None and len(schemes) == 1:
             name = next(iter(schemes))
         if name not in schemes:
