@@ -4,11 +4,12 @@ import heapq
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from quantscope.compare.baseline import Baseline, pair_names
+from quantscope.compare.baseline import Baseline
+from quantscope.compare.parent import aligned_parent, load_parent
 from quantscope.config.root import Config
 from quantscope.core import InputError, Sample
 from quantscope.data import Dataset
-from quantscope.model import Model, Network, build_network, load_model
+from quantscope.model import Model, Network, build_network
 from quantscope.model.cut import cut_network
 from quantscope.targets.profile import Target
 
@@ -18,7 +19,7 @@ _SEARCHED_SAMPLES = 64
 
 @dataclass(frozen=True, eq=False)
 class LoadedModel:
-    """The model under experiment. `reference` is the fp32 parent of a QDQ model, where the config names one."""
+    """The model under experiment. `reference` is the fp32 parent of a quantized model, where the config names one."""
 
     model: Model
     network: Network
@@ -56,20 +57,17 @@ def open_model(config: Config, model: Model, target: Target, samples: Dataset) -
         )
     if config.baseline is None:
         warnings = model.warnings
-        if model.recorded:
+        if model.recorded and model.recorded.has_integers:
             warnings += (
                 "The model is quantized already, so the baseline is not fp32: it has the quantized weights, and clips "
                 "each activation to its range. The true loss is larger than shown; set `baseline:` to the fp32 model.",
             )
         return LoadedModel(model, network, None, warnings)
 
-    parent = load_model(config.baseline)
-    if parent.recorded:
+    parent = load_parent(config.baseline, network)
+    if parent.recorded and parent.recorded.has_integers:
         raise InputError(f"baseline: {config.baseline} is quantized. Name the fp32 model that it was made from.")
-    names = pair_names([spec.name for spec in model.inputs], [spec.name for spec in parent.inputs], "inputs")
-    feeds = {sample: {names[name]: values for name, values in feed.items()} for sample, feed in feeds.items()}
-    parent = parent.verified(feeds)
-    reference = build_network(parent, target, parent.prepare(feeds[first[0].id]))
+    reference = aligned_parent(model, network, parent, target, feeds)
     return LoadedModel(model, network, reference, parent.warnings, parent.files)
 
 

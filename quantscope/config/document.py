@@ -74,7 +74,7 @@ def read_document(path: Path, example: str = "`quantscope init MODEL.onnx` write
     """`example` says how to get a right file, for one that holds no settings."""
     if not path.is_file():
         raise InputError(f"{path} {'is a folder' if path.is_dir() else 'does not exist'}. Give a YAML file's path.")
-    if path.stat().st_size > MAX_BYTES or path.suffix.lower() == ".onnx":
+    if path.stat().st_size > MAX_BYTES or path.suffix.lower() in (".onnx", ".tflite"):
         raise InputError(
             f"{path} is not a YAML file of at most {MAX_BYTES >> 20} MB. "
             "To start a config for a model, run `quantscope init MODEL.onnx`."

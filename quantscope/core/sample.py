@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from quantscope.core.arrays import Array
+from quantscope.core.encoding import Encoding
 
 
 @dataclass(frozen=True)
@@ -14,11 +15,13 @@ class InputSpec:
     """A model input as the user's file declares it.
 
     A dimension is a size, a symbol, or None for free. `shape` is None where even the rank is undeclared.
+    With an `encoding`, the file takes codes and quantscope takes real values; data of the codes' type is dequantized.
     """
 
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int | str | None, ...] | None
+    encoding: Encoding | None = None
 
     @property
     def shape_text(self) -> str:

@@ -140,6 +140,13 @@ def _cast(array: Array, spec: InputSpec) -> Array:
             f"input {spec.name!r} has a non-finite value ({array[tuple(position)]}) at {position.tolist()}. "
             "Repair or remove this sample."
         )
+    if spec.encoding and array.dtype == spec.encoding.dtype:
+        array = spec.encoding.dequantize(array)
+    elif spec.encoding and array.dtype.kind in "iu" and array.dtype != np.uint8:  # which are pixels
+        raise FeedError(
+            f"input {spec.name!r} holds {array.dtype} values, which may be codes or real values. "
+            f"Give codes as {spec.encoding.dtype}, or real values as float32."
+        )
     with np.errstate(over="ignore", invalid="ignore"):
         cast = array.astype(spec.dtype, order="C")
         if array.dtype == spec.dtype:

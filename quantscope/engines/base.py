@@ -44,4 +44,4 @@ class SchemeRunner:
 
 def float_arithmetic(planned: LayerPlan) -> LayerArithmetic:
     """What to call a layer that is not computed on integers."""
-    return "simulated" if planned.precision.is_integer and not planned.layer.is_opaque else "float"
+    return "simulated" if (planned.precision.is_integer or planned.dynamic) and not planned.layer.is_opaque else "float"

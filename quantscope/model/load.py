@@ -8,13 +8,14 @@ import numpy as np
 
 from quantscope.core import Array, EngineError, Feed, InputError, InputSpec, nearest
 from quantscope.model.graph import Graph, nested_graphs
-from quantscope.model.operators import ALREADY_INTEGER, RANDOM, WEIGHTED
+from quantscope.model.operators import RANDOM, WEIGHTED
 from quantscope.model.passes.affine import fold_affine
 from quantscope.model.passes.constants import expose_mask_fills, fold_constants
 from quantscope.model.passes.float32 import other_float_types, to_float32
 from quantscope.model.passes.opset import fit_opset_to_runtime, upgrade_opset
-from quantscope.model.passes.qdq import Recorded, is_qdq, strip_qdq
-from quantscope.model.read import read_graph
+from quantscope.model.passes.qdq import is_qdq, rounding_points, strip_qdq
+from quantscope.model.read import read_model
+from quantscope.model.recorded import Recorded
 from quantscope.model.session import OrtSession
 from quantscope.runtime.shards import map_samples
 
@@ -29,7 +30,7 @@ class Model:
     `graph` is the baseline: float32, normalized, and without Q/DQ nodes.
 
     `inputs` are as the file declares them, and `prepare` turns such a feed into one for `graph`.
-    `recorded` holds the encodings of a model that was QDQ already. `warnings` say how the baseline is not fp32.
+    `recorded` holds the encodings of a model that was quantized already. `warnings` say how the baseline is not fp32.
     """
 
     path: Path
@@ -55,8 +56,15 @@ class Model:
     def verified(self, feeds: Mapping[str, Feed]) -> "Model":
         """Check normalization on samples, by id. The result no longer holds the file's own copy of the weights."""
         for before, after in self.rewrites:
-            expected = self._outputs(before, feeds)
-            for (sample, outputs), actual in zip(expected.items(), self._outputs(after, feeds).values(), strict=True):
+            # Rounding would turn a difference in the last bit into a whole step, so both go on from the file's codes.
+            values, codes = (_computed_by_both(names, before, after) for names in rounding_points(before))
+            expected = self._outputs(before.extract((*before.outputs, *values, *codes)), feeds)
+            first = next(iter(expected.values()), {})
+            specs = [InputSpec(name, first[name].dtype, (None,) * first[name].ndim) for name in codes if first]
+            after = after.extract((*after.outputs, *values, *codes), specs)
+            given = {sample: {name: outputs[name] for name in codes} for sample, outputs in expected.items()}
+            results = self._outputs(after, feeds, given).values()
+            for (sample, outputs), actual in zip(expected.items(), results, strict=True):
                 for name in outputs:
                     if not _agree(outputs[name], actual[name]):
                         raise EngineError(
@@ -66,19 +74,23 @@ class Model:
                         )
         return replace(self, rewrites=())
 
-    def _outputs(self, graph: Graph, feeds: Mapping[str, Feed]) -> dict[str, dict[str, Array]]:
+    def _outputs(
+        self, graph: Graph, feeds: Mapping[str, Feed], given: Mapping[str, Feed] | None = None
+    ) -> dict[str, dict[str, Array]]:
+        """`given` has, for each sample, the inner tensors that `graph` takes as inputs."""
         try:
             session = OrtSession(graph, optimize=False)
         except EngineError as error:
             raise _cannot_load(self.path, error) from error
-        takes_codes = any(spec.dtype.kind in "iu" and spec not in self.graph.inputs for spec in graph.inputs)
+        own = [spec for spec in graph.inputs if any(spec.name == other.name for other in self.inputs)]
+        takes_codes = any(spec.dtype.kind in "iu" and spec not in self.graph.inputs for spec in own)
         samples = list(feeds.items())
 
         def run(position: int) -> dict[str, Array]:
             sample, feed = samples[position]
-            fed = {spec.name: np.asarray(feed[spec.name], spec.dtype) for spec in graph.inputs}
+            fed = {spec.name: np.asarray(feed[spec.name], spec.dtype) for spec in own}
             try:
-                return session.run(fed if takes_codes else self.prepare(feed))
+                return session.run({**(fed if takes_codes else self.prepare(feed)), **(given[sample] if given else {})})
             except EngineError as error:
                 raise InputError(
                     f"{self.path} does not run on sample {sample}: {error} Check the sample's shapes and values."
@@ -102,22 +114,27 @@ def load_model(
         raise _cannot_load(path, error) from error
 
 
+def _computed_by_both(names: list[str], before: Graph, after: Graph) -> list[str]:
+    return [name for name in names if name in before.producers and name in after.producers]
+
+
 def _cannot_load(path: Path, error: EngineError) -> InputError:
     return InputError(f"{path}: {error} Export a model that onnxruntime runs, with standard operators.")
 
 
 def _load(path: Path, shapes: Mapping[str, Sequence[int]], shapes_key: str, keep: Collection[str]) -> Model:
-    graph, files = read_graph(path)
-    _refuse_unsupported(graph)
-    declared = replace(graph, inputs=_with_shapes(graph.inputs, shapes, shapes_key))
+    file = read_model(path, lambda inputs: _with_shapes(inputs, shapes, shapes_key))
+    declared, recorded = file.graph, file.recorded
+    _refuse_unsupported(declared)
     warnings = [
         f"The model is {name}. The baseline computes in fp32 with its {name} weights."
         for name in other_float_types(declared).values()
     ]
+    if recorded and not recorded.has_integers:
+        warnings.append("The model is fp16. The baseline computes in fp32 with its fp16 weights.")
     original = fit_opset_to_runtime(to_float32(declared))
-    named = original.tensor_names
+    named = original.tensor_names - file.inner
     graph = fold_constants(upgrade_opset(original), keep_qdq=True)
-    recorded = None
     rewrites = []
     if is_qdq(graph):
         rewrites.append((original, graph))
@@ -126,16 +143,11 @@ def _load(path: Path, shapes: Mapping[str, Sequence[int]], shapes_key: str, keep
     graph = fold_affine(expose_mask_fills(graph), {*keep, *(recorded.constants if recorded else ())})
     _refuse_nonfinite_weights(graph)
     rewrites.append((original, graph))
-    return Model(path, files, declared.inputs, graph, recorded, tuple(warnings), named, tuple(rewrites))
+    return Model(path, file.files, declared.inputs, graph, recorded, tuple(warnings), named, tuple(rewrites))
 
 
 def _refuse_unsupported(graph: Graph) -> None:
     for node in graph.nodes:
-        if node.kind in ALREADY_INTEGER or node.op.startswith("QLinear"):
-            raise InputError(
-                f"node {node.name!r} is a {node.op}, so the model has no float form to compare with. "
-                "Use the fp32 model, or quantize it in QDQ format."
-            )
         trains = node.kind == "Dropout" and np.any(graph.constants.get(node.input(2), False))
         inner = {part.op_type for body in node.bodies for one in nested_graphs(body) for part in one.node}
         if node.kind in RANDOM or trains or not RANDOM.isdisjoint(inner):

@@ -1,9 +1,9 @@
-"""Reading an .onnx file, with its external data, into a `Graph` as it stands."""
+"""Reading an .onnx file with its external data, or a .tflite file, into a `Graph` as it stands."""
 
 import math
 import re
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,15 +12,56 @@ import onnx.inliner
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
-from quantscope.core import Array, InputError
+from quantscope.core import Array, InputError, InputSpec
 from quantscope.model.graph import Graph, Node, nested_graphs
+from quantscope.model.passes.qonnx import expand_qonnx
 from quantscope.model.proto import CONVERSION_ERRORS, from_proto
+from quantscope.model.recorded import Recorded
 
 OLDEST_OPSET = 7
 
 
+@dataclass(frozen=True)
+class ModelFile:
+    """A graph, and the `files` that it came from.
+
+    A .tflite file holds its quantization beside its operators, as `recorded`; an ONNX graph has it among its nodes.
+    `inner` tensors lie inside what is one operator in the file.
+    """
+
+    graph: Graph
+    files: tuple[Path, ...]
+    recorded: Recorded | None = None
+    inner: frozenset[str] = frozenset()
+
+
+def read_model(path: Path, sized: Callable[[tuple[InputSpec, ...]], tuple[InputSpec, ...]]) -> ModelFile:
+    """`sized` fixes free dimensions of the inputs. Error messages leave the model's path to the caller."""
+    if is_tflite(path):
+        from quantscope.model.tflite.translate import translate  # the schema package is slow to import
+
+        graph, recorded, inner = translate(_content(path), sized)
+        return ModelFile(graph, (path,), recorded, inner)
+    graph, files = read_graph(path)
+    return ModelFile(expand_qonnx(replace(graph, inputs=sized(graph.inputs))), files)
+
+
+def tflite_inputs(path: Path) -> tuple[InputSpec, ...]:
+    """With None for each free size."""
+    from quantscope.model.tflite.flatbuffer import parse
+
+    try:
+        return tuple(tensor.spec for tensor in parse(_content(path)).inputs)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+
+
+def is_tflite(path: Path) -> bool:
+    return _content(path, 8)[4:] == b"TFL3"
+
+
 def read_graph(path: Path) -> tuple[Graph, tuple[Path, ...]]:
-    """The graph, and the files that it came from. Error messages leave the model's path to the caller."""
+    """An ONNX model's graph, and the files that it came from."""
     model = _parse(path)
     files = {path: None}
 
@@ -76,14 +117,24 @@ def _named_after_calls(graph: Graph, calls: Sequence[onnx.NodeProto]) -> Graph:
     return replace(graph, nodes=tuple(renamed.get(node, node) for node in graph.nodes))
 
 
-def _parse(path: Path) -> onnx.ModelProto:
+def _content(path: Path, count: int = -1) -> bytes:
     try:
-        content = path.read_bytes()
+        with path.open("rb") as file:
+            return file.read(count)
     except OSError as error:
-        raise InputError(f"it cannot be read ({error.strerror}). Give the path of an .onnx file.") from error
+        message = f"it cannot be read ({error.strerror}). Give the path of an .onnx or .tflite file."
+        raise InputError(message) from error
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    content = _content(path)
     if content.startswith(b"version https://git-lfs"):
         raise InputError("this is a Git LFS pointer, not the model. Run `git lfs pull`.")
     not_onnx = InputError("this is not an ONNX model, or it was cut short. Copy it again, or export it to ONNX.")
+    if path.suffix.lower() == ".tflite":
+        not_onnx = InputError(
+            "this is not a .tflite model, or its start is damaged. Copy it again, or convert it again."
+        )
     try:
         model = onnx.ModelProto.FromString(content)
     except DecodeError as error:

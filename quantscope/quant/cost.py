@@ -11,6 +11,8 @@ def _factor_bits(planned: LayerPlan) -> list[int]:
     """The widths of the two factors in a layer's multiply-accumulates."""
     if planned.layer.is_opaque:
         return [FP32.bits] * 2
+    if planned.dynamic:
+        return [INT8.bits] * 2
     floats = FP32 if planned.precision.is_integer else planned.precision.activations
     return [factor.bits for factor in planned.integer_factors] or [floats.bits] * 2
 

@@ -12,6 +12,7 @@ import numpy as np
 from quantscope.core import FP32, Array, Encoding, Frame, Powers, Precision, Tensor
 from quantscope.model import Layer, Network, Node
 from quantscope.model.operators import WEIGHTED
+from quantscope.model.recorded import DynamicRounding
 from quantscope.targets.profile import Target
 
 _PIECE_VALUES = 2**22
@@ -46,6 +47,8 @@ class LayerPlan:
     is_recorded: bool = False
     ranges: Mapping[str, Range] = field(default_factory=dict)
     float_bias: Array | None = None
+    # By their position, the factors of its product that are rounded over their range in each run.
+    dynamic: Mapping[int, DynamicRounding] = field(default_factory=dict)
     weight_grid: Encoding | None = None
 
     @classmethod
@@ -61,6 +64,9 @@ class LayerPlan:
     @property
     def bias(self) -> Tensor | None:
         return self.constants.get(self.layer.bias or "")
+
+    def dynamic_at(self, node: Node) -> Mapping[int, DynamicRounding]:
+        return self.dynamic if node.kind in WEIGHTED else {}
 
     def operand_encoding(self, name: str) -> Encoding | None:
         return self.constants[name].encoding if name in self.constants else self.inputs.get(name)
@@ -175,6 +181,7 @@ class Plan:
         encodings: list[Encoding | None] = []
         for planned in self.layers:
             digest.update(f"({planned.layer.name!r}, {_hashed(planned.precision)}, {list(planned.constants)})".encode())
+            digest.update(repr(dict(planned.dynamic)).encode() if planned.dynamic else b"")
             tensors += planned.constants.values()
             encodings += [*planned.inputs.values(), *planned.outputs.values()]
         for tensor in tensors:

@@ -44,7 +44,11 @@ def make_plan(
     leaders = range_leaders(network, target, settings)
     planner.leaders = {name: (leader, settings[network.layer_of[leader].name]) for name, leader in leaders.items()}
     layers = tuple(planner.plan(layer, settings[layer.name]) for layer in network.layers)
-    notes = (*width_notes(layers, settings, target), *scale_notes(layers, settings, network, target))
+    notes = (
+        *width_notes(layers, settings, target),
+        *_dynamic_notes(layers),
+        *scale_notes(layers, settings, network, target),
+    )
     return Plan(
         network,
         target,
@@ -188,7 +192,18 @@ class _Planner:
             weight = constants.get(layer.weight)
             weights = weight.encoding.format.nominal if weight and weight.encoding else formats.FP32
         shares = shares and all(encoding == passed_on for encoding in outputs.values())
-        return LayerPlan(layer, Precision(weights, held), inputs, outputs, constants, shares, is_recorded=True)
+        dynamic = self.recorded.dynamic.get(layer.nodes[0].outputs[0], {}) if layer.nodes else {}
+        precision = Precision(weights, held)
+        return LayerPlan(layer, precision, inputs, outputs, constants, shares, is_recorded=True, dynamic=dynamic)
+
+
+def _dynamic_notes(layers: tuple[LayerPlan, ...]) -> list[str]:
+    if not (names := [planned.layer.name for planned in layers if planned.dynamic]):
+        return []
+    return [
+        f"{len(names)} layer(s), first {names[0]!r}, round their input to 8 bits over its range in each sample. "
+        "A runtime that takes one range for a whole batch loses more."
+    ]
 
 
 def _saturation_notes(network: Network, layers: tuple[LayerPlan, ...]) -> list[str]:

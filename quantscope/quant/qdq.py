@@ -8,6 +8,7 @@ from onnx import TensorProto, helper
 
 from quantscope.core import FP32, Array, Encoding, Tensor, plain_encoding
 from quantscope.model import Graph, Namer, Node
+from quantscope.quant.dynamic import rounding_nodes
 from quantscope.quant.plan import LayerPlan, Plan, by_node
 
 
@@ -65,7 +66,14 @@ class _Lowering:
         reads = {name: self._operand(name, planned) for name in node.reads}
         encodings = {name: self._result_encoding(name, planned) for name in node.writes}
         unrounded = {name: self.name(f"{name}#float") for name, encoding in encodings.items() if encoding != FP32}
-        self.nodes.append(node.renamed({old: new for old, new in reads.items() if old != new}, unrounded))
+        lowered = node.renamed({old: new for old, new in reads.items() if old != new}, unrounded)
+        for position, rounding in planned.dynamic_at(node).items():
+            steps, constants = rounding_nodes(lowered.inputs[position], rounding, self.name)
+            self.nodes += steps
+            self.constants |= constants
+            inputs = (*lowered.inputs[:position], *steps[-1].outputs, *lowered.inputs[position + 1 :])
+            lowered = replace(lowered, inputs=inputs)
+        self.nodes.append(lowered)
         for name, encoding in encodings.items():
             codes = self._round(unrounded[name], name, encoding) if name in unrounded else name
             self.computed[name] = unrounded[name] if encoding.is_integer else codes

@@ -9,10 +9,11 @@ from pathlib import Path
 import onnx
 from onnx import helper, numpy_helper
 
-from quantscope.core import EngineError, claim
+from quantscope.core import EngineError, InputError, claim
 from quantscope.model import Graph, Model, Network, Node
 from quantscope.model.passes.opset import WORKING_OPSET
 from quantscope.model.proto import to_proto
+from quantscope.model.read import is_tflite
 from quantscope.quant import LayerSettings, Plan
 from quantscope.quant.fallback import steps_on_cpu
 from quantscope.results import ExportFormat
@@ -49,11 +50,19 @@ class ExportRequest:
     native: bool
     folder: Path
 
+    def __post_init__(self) -> None:
+        if dynamic := [planned.layer.name for planned in self.plan.layers if planned.dynamic]:
+            raise InputError(
+                f"Layer {dynamic[0]!r} takes its input's range at run time, and an export needs fixed ones. "
+                "Use the model file itself, or export a scheme with a `precision`."
+            )
+
     def save_model(self, graph: Graph, name: str) -> WrittenFiles:
         """With the user's node names and interface."""
         files = _save_graph(graph, self.plan, self.model.path, self.folder / name)
         pairs = zip(self.model.inputs, self.model.graph.inputs, strict=True)
-        retyped = [f"{ours.name!r} was {theirs.dtype}" for theirs, ours in pairs if theirs.dtype != ours.dtype]
+        types = [(ours, (theirs.encoding or theirs).dtype) for theirs, ours in pairs]
+        retyped = [f"{ours.name!r} was {dtype}" for ours, dtype in types if dtype != ours.dtype]
         warnings = [f"{name} takes and gives real values in float32. Input {retyped[0]}."] if retyped else []
         return WrittenFiles(files, warnings=warnings)
 
@@ -77,7 +86,8 @@ def node_names(graph: Graph) -> dict[Node, str]:
 
 def _save_graph(graph: Graph, plan: Plan, original: Path, path: Path) -> list[str]:
     """Write and check the file. It keeps the output shapes and metadata of `original`. Returns the files' names."""
-    model, source = to_proto(graph), onnx.load(original, load_external_data=False)
+    model = to_proto(graph)
+    source = onnx.ModelProto() if is_tflite(original) else onnx.load(original, load_external_data=False)
     names = node_names(graph)
     for proto, node in zip(model.graph.node, graph.nodes, strict=True):
         proto.name = names[node]

@@ -4,40 +4,62 @@ Each activation's QuantizeLinear becomes a Clip to its range, since quantizers d
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import numpy as np
+from numpy.typing import ArrayLike
 from onnx import TensorProto, helper
 
 from quantscope.core import Array, Encoding, InputError, Tensor
 from quantscope.model.graph import Graph, Namer, Node, nested_graphs, permutation
 from quantscope.model.operators import MOVES_DATA, QDQ, READS_SHAPE_ONLY, REARRANGES
+from quantscope.model.passes.integer_operators import (
+    DEQUANTIZE,
+    QUANTIZE as QUANTIZE,
+    expand_integer_operators,
+    is_integer_operator,
+)
+from quantscope.model.recorded import Recorded as Recorded
 from quantscope.model.session import OrtSession
 
-QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
-
-
-@dataclass(frozen=True)
-class Recorded:
-    """Encodings that someone else chose, by tensor name. Whatever is not here stays in float.
-
-    `aliases` are a tensor's other names in the file: before its QuantizeLinear, and as codes.
-    """
-
-    activations: Mapping[str, Encoding] = field(default_factory=dict)
-    constants: Mapping[str, Tensor] = field(default_factory=dict)
-    aliases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+# Besides those that only move codes. Each is computed on the real values, and its result put on the same grid.
+_KEEPS_THE_GRID = frozenset({"Clip", "Pad", "Resize", "Concat", "ReduceMax", "ReduceMin"})
+# The inputs that are codes too.
+_CODE_SETTINGS = {"Clip": (1, 2), "Pad": (2,)}
+_COMPARES = frozenset({"ArgMax", "ArgMin"})
 
 
 def is_qdq(graph: Graph) -> bool:
-    return any(node.op in QDQ for node in graph.nodes)
+    """In any of ONNX's forms."""
+    operators = (*((node.op, node.domain) for node in graph.nodes), *_inside_bodies(graph))
+    return any(_is_quantized(*operator) for operator in operators)
+
+
+def rounding_points(graph: Graph) -> tuple[list[str], list[str]]:
+    """The activations that nodes round, and what those nodes make of them."""
+    known, nodes = set(graph.constants), []
+    for node in graph.nodes:
+        if known.issuperset(node.reads):
+            known.update(node.writes)
+        elif node.op in (QUANTIZE, "DynamicQuantizeLinear"):
+            nodes.append(node)
+    return [node.inputs[0] for node in nodes], [name for node in nodes for name in node.writes]
+
+
+def _is_quantized(op: str, domain: str) -> bool:
+    return op in QDQ or is_integer_operator(op, domain)
+
+
+def _inside_bodies(graph: Graph) -> list[tuple[str, str]]:
+    bodies = (inner for outer in graph.nodes for body in outer.bodies for inner in nested_graphs(body))
+    return [(node.op_type, node.domain) for body in bodies for node in body.node]
 
 
 def strip_qdq(graph: Graph) -> tuple[Graph, Recorded]:
     """The float graph, in which integer inputs and outputs that held codes hold real values."""
-    inner = [node for outer in graph.nodes for body in outer.bodies for g in nested_graphs(body) for node in g.node]
-    if any(node.op_type in QDQ for node in inner):
-        raise InputError("it has QuantizeLinear nodes inside an If or Loop body. Use the fp32 model instead.")
+    if op := next((op for op, domain in _inside_bodies(graph) if _is_quantized(op, domain)), None):
+        raise InputError(f"it has {op} nodes inside an If or Loop body. Use the fp32 model instead.")
+    graph, dynamic = expand_integer_operators(graph)
     graph, constants = _dequantize_constants(_dequantize_tables_first(_with_shared_pairs(_without_idle_casts(graph))))
     coded = _coded_tensors(graph)
     graph = _clip_in_place_of_quantize(graph, coded)
@@ -46,10 +68,12 @@ def strip_qdq(graph: Graph) -> tuple[Graph, Recorded]:
     aliases: dict[str, tuple[str, ...]] = {}
     for old, new in renames.items():
         aliases[new] = (*aliases.get(new, ()), old)
+    graph = graph.pruned()
+    activations = {name: encoding for name, encoding in activations.items() if name in graph.tensor_names}
     for name in activations:
         if (clip := graph.producers.get(name)) and clip.kind == "Clip":
             aliases[name] = (clip.inputs[0], *aliases.get(name, ()))
-    return graph.pruned(), Recorded(activations, constants, aliases)
+    return graph, Recorded(activations, constants, aliases, dynamic)
 
 
 def _without_idle_casts(graph: Graph) -> Graph:
@@ -127,7 +151,8 @@ def _dequantize_constants(graph: Graph) -> tuple[Graph, dict[str, Tensor]]:
     for node in graph.nodes:
         source = node.input(0)
         rearranges = source in recorded and node.kind in REARRANGES
-        if not (rearranges or node.op in QDQ) or not all(name in values for name in node.reads):
+        works_on_codes = source in values and values[source].dtype.kind in "iu"
+        if not (rearranges or works_on_codes or node.op in QDQ) or not all(name in values for name in node.reads):
             nodes.append(node)
             continue
         known = replace(graph, nodes=(node,), constants=values)
@@ -184,11 +209,22 @@ def _coded_tensors(graph: Graph) -> dict[str, Encoding]:
                 )
         elif sources == [node.input(0)] and node.kind in MOVES_DATA:
             coded |= dict.fromkeys(node.writes if node.kind == "Split" else node.writes[:1], coded[sources[0]])
-        elif sources and node.kind not in READS_SHAPE_ONLY:
+        elif sources and _keeps_the_grid(node, graph, coded):
+            coded[node.outputs[0]] = coded[sources[0]]
+        elif sources and node.kind not in READS_SHAPE_ONLY | _COMPARES:
             raise InputError(
                 f"node {node.name!r} ({node.op}) computes on integer codes. Use a model in plain QDQ form, or in fp32."
             )
     return coded
+
+
+def _keeps_the_grid(node: Node, graph: Graph, coded: Mapping[str, Encoding]) -> bool:
+    if node.kind == "Concat":
+        return len({coded.get(name) for name in node.inputs}) == 1
+    is_fixed = all(node.input(position) in ("", *graph.constants) for position in _CODE_SETTINGS.get(node.kind, ()))
+    crops = node.attribute("coordinate_transformation_mode") == "tf_crop_and_resize"
+    is_plain = node.attribute("mode") != "cubic" and not crops and not node.attribute("antialias", 0)
+    return node.kind in _KEEPS_THE_GRID and node.inputs[0] in coded and is_fixed and is_plain
 
 
 def _first_dequantize(tensor: str, graph: Graph) -> Node | None:
@@ -201,13 +237,37 @@ def _first_dequantize(tensor: str, graph: Graph) -> Node | None:
 
 
 def _clip_in_place_of_quantize(graph: Graph, coded: Mapping[str, Encoding]) -> Graph:
-    constants, namer, nodes = dict(graph.constants), Namer(graph), []
+    """Nodes that worked on codes then work on real values."""
+    constants, namer, nodes = dict(graph.constants), Namer(graph), list[Node]()
+
+    def constant(node: Node, role: str, value: ArrayLike) -> str:
+        constants[name := namer(f"{node.outputs[0]}#{role}")] = np.asarray(value, np.float32)
+        return name
+
+    def real(node: Node, position: int, default: float) -> Array:
+        code = graph.constants[node.inputs[position]] if node.input(position) else np.array(default)
+        return coded[node.outputs[0]].dequantize(code.reshape(()))
+
     for node in graph.nodes:
-        if node.op == QUANTIZE:
-            bounds = [namer(f"{node.outputs[0]}#{end}") for end in ("low", "high")]
-            values = (np.asarray(bound, np.float32) for bound in coded[node.outputs[0]].real_range)
-            constants.update(zip(bounds, values, strict=True))
-            node = Node("Clip", (node.inputs[0], *bounds), node.outputs, sources=node.sources)
+        encoding = coded.get(node.outputs[0])
+        if encoding and (node.op == QUANTIZE or node.kind == "Clip"):
+            ends = [real(node, at, end) for at, end in enumerate(encoding.code_range, 1)] if node.kind == "Clip" else []
+            bounds = (constant(node, *pair) for pair in zip(("low", "high"), ends or encoding.real_range, strict=True))
+            # A Clip that narrows a QuantizeLinear's codes, as Brevitas writes it, takes that node's place.
+            source = graph.producers.get(node.inputs[0])
+            narrows = ends and source and source.op == QUANTIZE and graph.sole_consumer(node.inputs[0]) is node
+            first = source if source and narrows else node
+            node = Node("Clip", (first.inputs[0], *bounds), node.outputs, sources=first.sources)
+        elif encoding and node.kind == "Pad" and node.attribute("mode", "constant") == "constant":
+            fill = constant(node, "fill", real(node, 2, 0))
+            node = replace(node, inputs=(*node.inputs[:2], fill, *node.inputs[3:]))
+        elif encoding and node.kind == "Resize" and node.attribute("mode") == "linear":
+            # onnxruntime drops the fraction of each code, which is to round it after half a step towards code 0.
+            exact, centred, shrunk = (namer(f"{node.outputs[0]}#{step}") for step in ("exact", "centred", "shrunk"))
+            origin, half = constant(node, "origin", encoding.dequantize(np.array(0))), float(encoding.scale) * 0.499
+            nodes += [replace(node, outputs=(exact,)), Node.make("Sub", [exact, origin], [centred])]
+            nodes.append(Node.make("Shrink", [centred], [shrunk], bias=half, lambd=half))
+            node = Node.make("Add", [shrunk, origin], node.outputs)
         nodes.append(node)
     inputs = (replace(spec, dtype=np.dtype(np.float32)) if spec.name in coded else spec for spec in graph.inputs)
     return replace(graph, nodes=tuple(nodes), constants=constants, inputs=tuple(inputs))
@@ -217,16 +277,18 @@ def _drop_dequantize(graph: Graph) -> tuple[Graph, dict[str, str]]:
     """A tensor takes its DequantizeLinear's output name, under which the file has the same values."""
     fixed = {*graph.outputs, *(spec.name for spec in graph.inputs)}
     renames: dict[str, str] = {}
+    for node in graph.nodes:
+        # One that stands for a part of an integer operator has no name in the file.
+        if node.op == DEQUANTIZE and node.sources and node.inputs[0] not in fixed:
+            renames.setdefault(node.inputs[0], node.outputs[0])
     nodes = []
     for node in graph.nodes:
         if node.op != DEQUANTIZE:
             nodes.append(node)
+        elif (name := renames.get(node.inputs[0], node.inputs[0])) == node.outputs[0]:
             continue
-        codes, real = node.inputs[0], node.outputs[0]
-        if codes not in fixed and codes not in renames:
-            renames[codes] = real
-        elif real in fixed:
-            nodes.append(Node("Identity", (codes,), (real,), sources=node.sources))
+        elif node.outputs[0] in fixed:
+            nodes.append(Node("Identity", node.inputs[:1], node.outputs, sources=node.sources))
         else:
-            renames[real] = renames.get(codes, codes)
+            renames[node.outputs[0]] = name
     return replace(graph, nodes=tuple(node.renamed(renames, renames) for node in nodes)), renames

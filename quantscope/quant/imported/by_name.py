@@ -91,7 +91,7 @@ def _place_constants(
         used.add(name)
         if constant == layer.bias:
             placed.biases[constant] = encode(values[constant], quantizer, None, origin).as_operand()
-        elif quantizer.format.is_integer and quantizer.format.bits > INT16.bits:
+        elif constant == layer.weight and quantizer.format.is_integer and quantizer.format.bits > INT16.bits:
             raise InputError(f"{origin} has {quantizer.format.bits} bits. Only a bias may have more than 16.")
         elif is_weight:
             _place_weight(layer, quantizer, origin, network, originals, placed)

@@ -11,7 +11,7 @@ from quantscope.model import Layer, Model
 from quantscope.model.passes.constants import fold_constants
 from quantscope.model.passes.float32 import to_float32
 from quantscope.model.passes.opset import fit_opset_to_runtime, upgrade_opset
-from quantscope.model.read import read_graph
+from quantscope.model.read import read_model
 from quantscope.quant.imported.quantizers import Quantizer
 from quantscope.quant.transforms.verify import agreement_db
 
@@ -31,7 +31,7 @@ class Originals:
 
     @cached_property
     def _constants(self) -> Mapping[str, Array]:
-        graph = to_float32(fit_opset_to_runtime(read_graph(self.model.path)[0]))
+        graph = to_float32(fit_opset_to_runtime(read_model(self.model.path, lambda _: self.model.inputs).graph))
         return fold_constants(upgrade_opset(graph), keep_qdq=True).constants
 
     def before_folding(self, constant: str) -> Array | None:

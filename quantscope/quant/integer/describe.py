@@ -1,7 +1,7 @@
 """Spells out a planned layer as integer terms, under a target's arithmetic."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -49,8 +49,10 @@ class _Describer:
     def result(self, name: str, output: Encoding) -> LayerOutput:
         if routine := routine_of(self.planned, self.arithmetic):
             term = function(self.planned, routine, self.shapes[self.planned.layer.inputs[0]])
-            return Clamped(term, output, *(np.array(end) for end in output.code_range))
-        node, limits = self.node, self._limits(output)
+            # A file's Clip after the function is part of its layer. One inside a decomposed function is not.
+            last = self.planned.layer.nodes[-1]
+            return Clamped(term, output, *self._limits([last] * (last.kind == "Clip"), output))
+        node, limits = self.node, self._limits(self.planned.layer.nodes, output)
         if node.kind != "Concat":
             return Clamped(self._term(name, output), output, *limits)
         parts = (converted(self._operand(part), self._encoding(part), output, self.arithmetic) for part in node.inputs)
@@ -76,10 +78,10 @@ class _Describer:
         moved = terms.Moved(node, name if name in node.outputs else node.outputs[0], source)
         return converted(moved, source, output, self.arithmetic)
 
-    def _limits(self, output: Encoding) -> list[Array]:
-        """The lowest and highest code that the layer's Relu, Clip, Max and Min nodes let through."""
+    def _limits(self, nodes: Iterable[Node], output: Encoding) -> list[Array]:
+        """The lowest and highest code that the Relu, Clip, Max and Min among `nodes` let through."""
         limits: list[Array] = [np.array(-np.inf, np.float32), np.array(np.inf, np.float32)]
-        for node in self.planned.layer.nodes:
+        for node in nodes:
             floors = {"Clip": node.inputs[1:2], "Max": node.inputs[1:]}.get(node.kind, ())
             ceilings = {"Clip": node.inputs[2:3], "Min": node.inputs[1:]}.get(node.kind, ())
             if node.kind == "Relu":

@@ -29,8 +29,7 @@ def routine_of(planned: LayerPlan, arithmetic: Arithmetic) -> Routine | None:
     if not all(one.is_integer and one.axis is None and one.bits == source.bits <= 16 for one in (source, output)):
         return None
     routine = next((one for op, one in arithmetic.datapath(source.bits).functions.items() if op == layer.op), None)
-    # A file's Clip after the function is part of its layer.
-    if routine is None or layer.nodes[-1].kind == "Clip":
+    if routine is None:
         return None
     if routine == "table":
         return routine

@@ -14,7 +14,9 @@ from quantscope.engines.tvm.frontend.integer import IntegerEmitter
 from quantscope.engines.tvm.frontend.nodes import Site, Unsupported, check_operator, convert, is_doubtful
 from quantscope.engines.tvm.passes.body import Expr, Module, constant, static_shape
 from quantscope.engines.tvm.program import Program
-from quantscope.model import Graph, Node, OrtSession, operators
+from quantscope.model import Graph, Namer, Node, OrtSession, operators
+from quantscope.model.recorded import DynamicRounding
+from quantscope.quant.dynamic import rounding_nodes
 from quantscope.quant.integer import terms
 from quantscope.quant.integer.describe import describe, requantized
 from quantscope.quant.integer.layers import is_integer_layer, moves_codes
@@ -178,6 +180,8 @@ class _Importer:
     def _add_float_node(self, node: Node, planned: LayerPlan) -> None:
         check_operator(node)
         operands = [self._read(name, planned) if name else None for name in node.inputs]
+        for position, rounding in planned.dynamic_at(node).items():
+            operands[position] = self._rounded(self._read(node.inputs[position], planned), rounding)
         first = operands[0] if operands else None
         if first and first.encoding and first.encoding.axis is None and moves_codes(node, self.graph.constants):
             results = {name: _RelaxTensor(expr, first.encoding) for name, expr in self._move(node, first).items()}
@@ -193,6 +197,14 @@ class _Importer:
                 self._keep(name, result, planned)
             else:
                 self.held[name] = _RelaxTensor(result.value)
+
+    def _rounded(self, source: _RelaxTensor, rounding: DynamicRounding) -> _RelaxTensor:
+        nodes, constants = rounding_nodes("source", rounding, Namer(self.graph))
+        values: dict[str, Expr | Array] = {"source": self._real(source), **constants}
+        for node in nodes:
+            (result,) = convert(Site(self.builder, node, [values[name] for name in node.inputs], self.graph.opsets[""]))
+            values[node.outputs[0]] = self._emit(result)
+        return _RelaxTensor(values[nodes[-1].outputs[0]], FP32)
 
     def _move(self, node: Node, source: _RelaxTensor) -> dict[str, Expr]:
         """Run a node that only moves its first input's elements, on their codes."""

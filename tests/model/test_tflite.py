@@ -1,0 +1,158 @@
+"""Files from TensorFlow's converter, against LiteRT's reference kernels. scripts/make_tflite_models.py makes them."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
+from tiny import config_for, normal, rows_of, sqnr
+
+import quantscope
+from quantscope.core import InputError, Tensor
+from quantscope.model import build_network, load_model
+from quantscope.model.proto import to_proto
+from quantscope.quant import Plan
+from quantscope.quant.executor import LayerExecutor
+from quantscope.quant.imported.assemble import recorded_plan
+from quantscope.targets.profile import load_target
+
+FILES = Path(__file__).parent / "tflite_files"
+AS_IT_IS = {"file": {"encodings": "model"}}
+# Computed in float and then rounded, so up to one code away.
+ROUNDED = {"QUANTIZE", "LEAKY_RELU", "PRELU", "RESIZE_BILINEAR", "SQUARED_DIFFERENCE", "SQRT", "SUM", "RSQRT", "DIV"}
+ROUNDED |= {"ABS", "LOG_SOFTMAX", "L2_NORMALIZATION"}
+
+
+def file(name):
+    return FILES / f"{name}.tflite"
+
+
+def on_litert(path, x):
+    """The interpreter, after it has run one sample."""
+    runtime = Interpreter(
+        str(path), experimental_op_resolver_type=OpResolverType.BUILTIN_REF, experimental_preserve_all_tensors=True
+    )
+    runtime.allocate_tensors()
+    runtime.set_tensor(runtime.get_input_details()[0]["index"], x)
+    runtime.invoke()
+    return runtime
+
+
+def outputs_on_litert(path, samples):
+    def output(runtime):
+        details = runtime.get_output_details()[0]
+        scale, zero_point = details["quantization"]
+        return (runtime.get_tensor(details["index"]).astype(float) - zero_point) * (scale or 1)
+
+    return np.concatenate([output(on_litert(path, x[None])) for x in samples])
+
+
+def evaluated(folder, model, x, schemes=AS_IT_IS, **keys):
+    config = config_for(folder / "unused", {"x": x}, schemes, target="litert", **keys)
+    return quantscope.evaluate(config | {"model": str(model)})
+
+
+@pytest.mark.parametrize("path", sorted(set(FILES.iterdir()) - {file("spectrum_float")}), ids=lambda path: path.stem)
+def test_every_layer_gives_litert_s_tensor_from_litert_s_inputs(path):
+    model, target = load_model(path), load_target("litert")
+    (spec,) = model.inputs
+    feed = {spec.name: normal(*spec.shape, seed=1)}
+    network = build_network(model, target, feed)
+    plan = recorded_plan(network, target, model.recorded) if model.recorded else Plan.in_fp32(network, target)
+    given = Tensor(plan.encodings[spec.name].quantize(feed[spec.name]), plan.encodings[spec.name])
+    runtime, held = on_litert(path, given.codes), {spec.name: given}
+    indices = {details["name"]: details["index"] for details in runtime.get_tensor_details()}
+    kinds = {index: one["op_name"] for one in runtime._get_ops_details() for index in one["outputs"]}
+    checked = set()
+    for planned in plan.layers[1:]:
+        executor = LayerExecutor(plan, planned)
+        results = executor.run(executor.operands(feed, held))
+        held |= results
+        for name in results.keys() & indices.keys():
+            ours, theirs = results[name], runtime.get_tensor(indices[name])
+            layouts = [theirs, *([theirs.transpose(0, 3, 1, 2)] if theirs.ndim == 4 else [])]
+            values = ours.as_operand() if theirs.dtype.kind == "f" else ours.codes.astype(int)
+            theirs = min((one for one in layouts if one.shape == values.shape), key=lambda one: abs(one - values).sum())
+            allowed = 2e-5 * abs(theirs).max() if theirs.dtype.kind == "f" else int(kinds[indices[name]] in ROUNDED)
+            np.testing.assert_allclose(values, theirs, rtol=0, atol=allowed, err_msg=name)
+            if theirs.dtype == ours.codes.dtype:
+                held[name] = Tensor(theirs, ours.encoding)
+            checked.add(name)
+    assert checked >= set(network.graph.outputs) & network.layer_of.keys()
+    assert len(checked) > len(network.layers) / 2
+
+
+@pytest.mark.parametrize("name", ["segmenter_int8", "segmenter_fp16", "detector_16x8", "audio_dynamic"])
+def test_a_file_beside_its_float_parent(tmp_path, name):
+    parent = file(name.split("_")[0] + "_float")
+    x = normal(4, *load_model(parent).inputs[0].shape[1:])
+    run = evaluated(tmp_path, file(name), x, baseline=str(parent)).runs["file"]
+    expected = sqnr(outputs_on_litert(parent, x), outputs_on_litert(file(name), x))
+    assert run.outputs[0].sqnr_db == pytest.approx(expected, abs=0.3)
+    assert run.uncompared_layers == []
+    assert min(row.local_sqnr_db for row in run.layers) > 20
+    names = {details["name"] for details in on_litert(file(name), x[:1]).get_tensor_details()}
+    assert {row.name for row in run.layers if row.op in ("Conv", "ConvTranspose", "MatMul", "Gemm")} <= names
+
+
+def test_an_onnx_parent_with_its_channels_first_and_other_names(tmp_path):
+    graph = load_model(file("segmenter_float")).graph
+    proto = to_proto(graph)
+    names = {name: f"t{number}" for number, name in enumerate(graph.producers)} | {"x": "last"}
+    for node in proto.graph.node:
+        node.input[:], node.output[:] = ([names.get(name, name) for name in part] for part in (node.input, node.output))
+    proto.graph.node.append(onnx.helper.make_node("Transpose", ["image"], ["last"], perm=[0, 2, 3, 1]))
+    proto.graph.node.append(onnx.helper.make_node("Transpose", [names[graph.outputs[0]]], ["y"], perm=[0, 3, 1, 2]))
+    proto.graph.input[0].CopyFrom(onnx.helper.make_tensor_value_info("image", 1, ["N", 3, 17, 16]))
+    proto.graph.output[0].name = "y"
+    onnx.save(proto, parent := tmp_path / "parent.onnx")
+    x = normal(4, 17, 16, 3)
+    run = evaluated(tmp_path, file("segmenter_int8"), x, baseline=str(parent)).runs["file"]
+    fp32 = outputs_on_litert(file("segmenter_float"), x)
+    assert run.outputs[0].sqnr_db == pytest.approx(sqnr(fp32, outputs_on_litert(file("segmenter_int8"), x)), abs=0.3)
+    assert run.uncompared_layers == []
+
+
+def test_an_integer_input_takes_its_codes_or_real_values(tmp_path):
+    path, codes = file("segmenter_codes"), np.random.default_rng(0).integers(64, 192, (2, 17, 16, 3), np.uint8)
+    scale, zero_point = on_litert(path, codes[:1]).get_input_details()[0]["quantization"]
+    real = (codes.astype(np.float32) - zero_point) * np.float32(scale)
+    first, second = (evaluated(tmp_path, path, x).runs["file"] for x in (codes, real))
+    assert first.outputs[0].sqnr_db == second.outputs[0].sqnr_db
+    assert (rows_of(first)["x"].dtype, rows_of(first)["x"].zero_point) == ("uint8", zero_point)
+    with pytest.raises(InputError, match="may be codes or real values"):
+        evaluated(tmp_path, path, codes.astype(np.int64))
+
+
+def test_a_float_file_is_quantized_as_the_converter_does_it(tmp_path):
+    x = normal(16, 20, 22)  # what the converter calibrated on
+    run = evaluated(tmp_path, file("audio_float"), x, {"int8": {"precision": "int8"}}).runs["int8"]
+    expected = sqnr(*(outputs_on_litert(file(f"audio_{form}"), x) for form in ("float", "int8")))
+    assert run.outputs[0].sqnr_db == pytest.approx(expected, abs=1)
+
+
+def test_other_operators_are_refused_by_name():
+    with pytest.raises(InputError, match=r"does not read its operator.*COMPLEX_ABS, RFFT2D"):
+        load_model(file("spectrum_float"))
+
+
+@pytest.mark.parametrize("kept", [0, 6, 8, 40, 0.1, 0.5, 0.9, -20])
+def test_a_cut_file(tmp_path, kept):
+    content = file("segmenter_int8").read_bytes()
+    (path := tmp_path / "cut.tflite").write_bytes(content[: int(kept * len(content)) if 0 < kept < 1 else kept])
+    with pytest.raises(InputError, match=r"cut\.tflite: .*damaged.*Copy it again"):
+        load_model(path)
+
+
+def test_damage_is_refused_or_leaves_a_model(tmp_path):
+    content, random, refused = np.fromfile(file("segmenter_int8"), np.uint8), np.random.default_rng(0), 0
+    for _ in range(20):
+        changed = content.copy()
+        changed[random.integers(8, content.size, 4)] = random.integers(256, size=4)
+        changed.tofile(path := tmp_path / "damaged.tflite")
+        try:
+            load_model(path)
+        except InputError:
+            refused += 1
+    assert refused > 5
