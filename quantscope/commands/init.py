@@ -1,10 +1,8 @@
 """`quantscope init`: a commented config for a model, or the bundled example."""
 
-import os
 import shutil
 from pathlib import Path
 
-from quantscope.config.starter import starter_config
 from quantscope.core import InputError
 
 _PACKAGE = Path(__file__).parents[1]
@@ -29,17 +27,23 @@ def write_example(folder: Path) -> Path:
 
 
 def write_config(model_path: Path, folder: Path) -> Path:
-    from quantscope.model.load import load_model  # the example needs no onnxruntime
+    from quantscope.commands.starter.config import starter_files  # the example needs no onnxruntime
 
-    model = load_model(model_path)
-    location = Path(os.path.relpath(model_path.parent.resolve() / model_path.name, folder.resolve())).as_posix()
-    text = starter_config(location, model.inputs, model.graph.outputs, is_qdq=bool(model.recorded))
-    return _write_new(folder / "config.yaml", text)
+    files = starter_files(model_path, folder)
+    for name, text in files.items():
+        _refuse_to_replace(folder / name, text)
+    for name, text in files.items():
+        _write_new(folder / name, text)
+    return folder / "config.yaml"
+
+
+def _refuse_to_replace(path: Path, text: str) -> None:
+    if path.exists() and path.read_bytes() != text.encode():
+        raise InputError(f"{path} exists and would be replaced. Move it, or choose another folder.")
 
 
 def _write_new(path: Path, text: str) -> Path:
-    if path.exists() and path.read_bytes() != text.encode():
-        raise InputError(f"{path} exists and would be replaced. Move it, or choose another folder.")
+    _refuse_to_replace(path, text)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8", newline="\n")

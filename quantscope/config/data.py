@@ -88,6 +88,7 @@ class Source(Section):
     labels: ExistingPath | None = None
     classes: ExistingPath | None = None
     text_labels: bool = Field(False, description="Labels are transcripts. The metrics cer and wer imply it.")
+    optional_labels: bool = Field(False, description="Without labels, leave out the metrics that need them.")
     preprocess: Preprocess | str | None = None
     limit: Annotated[Integer, Field(ge=1)] | None = None
 

@@ -61,6 +61,8 @@ def open_unchecked(source: Source, inputs: Sequence[InputSpec], with_labels: boo
     else:
         reader = _open_values(source, inputs, classes, with_labels)
     reader.warnings += order_warnings(reader.labels.classes if reader.labels else None)
+    if with_labels and source.optional_labels and reader.label_advice:
+        reader.warnings += (f"There are no labels, so metrics that need them are left out. {reader.label_advice}",)
     reopen = partial(open_unchecked, source, inputs, with_labels)
     return Dataset(reader, tuple(inputs), tuple(range(len(reader))), source, reopen)
 

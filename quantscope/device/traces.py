@@ -19,6 +19,7 @@ from quantscope.data.sampling import Sampling
 from quantscope.device.diagnosis.diagnosis import Diagnosis
 from quantscope.device.diagnosis.symptoms import listing
 from quantscope.device.diagnosis.view import DeviceView
+from quantscope.device.host_outputs import with_host_outputs
 from quantscope.device.matching.matched import MatchedTrace
 from quantscope.engines.base import Engine, SchemeRunner
 from quantscope.metrics import Scoreboard, Scorer
@@ -85,6 +86,7 @@ def _match(source: TraceSource, dataset: Dataset, loaded: LoadedModel) -> Matche
             + ("" if len(dataset) % len(trace.samples) else batches)
         )
     matched = MatchedTrace(loaded.network, trace, PreparedSamples(dataset, loaded.model), source.map)
+    matched = with_host_outputs(matched, source.map)
     if not matched.cuts and matched.matches.keys().isdisjoint(loaded.network.graph.outputs):
         reasons = "; ".join(f"{name!r}: {reason}" for name, reason in list(matched.unmatched.items())[:3])
         misshapen = [match.entry.name for match in matched.matches.values() if match.layout is None]

@@ -42,6 +42,8 @@ class Scorer(Scoreboard):
         self._postprocess, self._hook = postprocess, LoadedHook(postprocess) if isinstance(postprocess, str) else None
         self._decoder = _decoder(postprocess, dataset)
         self._checked_class_counts: set[int] = set()
+        if dataset.source.optional_labels and not dataset.labelled:
+            self.metrics = {name: metric for name, metric in self.metrics.items() if not metric.needs_labels}
         for name, metric in self.metrics.items():
             if self._decoder and not isinstance(metric, (CustomMetric, _DECODED_FOR[type(self._decoder)])):
                 fitting = [key for key, one in BUILT_IN.items() if isinstance(one, _DECODED_FOR[type(self._decoder)])]

@@ -133,3 +133,17 @@ def test_a_rule_for_the_host_is_refused(model):
     schemes = {"int8": {"precision": "int8", "layers": [{"match": "sig*", "precision": "int16"}]}}
     with pytest.raises(InputError, match="only layers after"):
         quantscope.evaluate(cut_config(model, "auto", schemes=schemes))
+
+
+def test_a_trace_that_ends_at_the_cut_is_completed_on_the_host(model, tmp_path):
+    config = cut_config(model, ["p", "q"])
+    scheme = quantscope.evaluate(config).runs["int8"]
+    folder = tmp_path / "dump"
+    for number, x in enumerate(X["x"]):
+        (folder / f"{number:02}").mkdir(parents=True)
+        for name, values in zip("pq", reference_outputs(model, {"x": x[None]}, ["p", "q"]), strict=True):
+            np.save(folder / f"{number:02}" / name, values)
+    traces = {"board": {"path": str(folder), "inputs": str(tmp_path / "data.npz")}}
+    run = quantscope.evaluate(config | {"traces": traces}).runs["board"]
+    assert not run.trace.missing_outputs
+    assert run.outputs[0].tensor == "y" and (run.outputs[0].sqnr_db or np.inf) > 100 > scheme.outputs[0].sqnr_db

@@ -1,0 +1,1 @@
+"""What `init` makes of a model without any data: its task, and the preprocessing of its images."""
