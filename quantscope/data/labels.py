@@ -71,8 +71,8 @@ def labels_from_text(texts: Sequence[str], place: Callable[[int], str], classes:
 
 
 def transcript_labels(texts: Sequence[str], files: Sequence[Path] = ()) -> Labels:
-    """Text as it is written: 007 stays 007."""
-    return Labels([text.strip() for text in texts].__getitem__, scalar=True, files=files)
+    """Text as it is written: 007 stays 007. A tab or a no-break space is a space, as no model tells them apart."""
+    return Labels([re.sub(r"\s", " ", text).strip() for text in texts].__getitem__, scalar=True, files=files)
 
 
 def labels_from_array(stored: StoredArray, count: int, origin: str, classes: Classes | None, text: bool) -> Labels:

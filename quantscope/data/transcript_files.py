@@ -116,8 +116,12 @@ def _records(
 
 
 def _rows(lines: list[str], separator: str, path: Path, first_line: int) -> Iterator[tuple[int, list[str]]]:
-    if separator in "\t|":  # Common Voice and LJSpeech leave quotes as they were spoken, so one may never close
-        yield from ((line, list(map(_unquoted, text.split(separator)))) for line, text in enumerate(lines, first_line))
+    if separator in "\t|":
+        # Common Voice and LJSpeech do not escape quotes, so only a cell that is quoted whole counts as quoted.
+        cell = re.compile(rf'[{separator}]( *"(?:[^"]|"")*" *(?=[{separator}]|$)|[^{separator}]*)')
+        yield from (
+            (line, list(map(_unquoted, cell.findall(separator + text)))) for line, text in enumerate(lines, first_line)
+        )
         return
     text = "\n".join(line.rstrip() for line in lines)
     reader, line = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True), first_line

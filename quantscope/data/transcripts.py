@@ -54,7 +54,7 @@ def read_folder_transcripts(folder: Path, names: Sequence[str]) -> SampleList:
             has = " and ".join(found) or "none"
             raise InputError(f"{folder} needs exactly one transcript such as {stem}.txt, but has {has}.")
         paths.append(folder / found[0])
-    return SampleList(transcript_labels([" ".join(read_text(path).split("\n")) for path in paths], paths))
+    return SampleList(transcript_labels(list(map(read_text, paths)), paths))
 
 
 def _listing(entries: Sequence[Transcript], warnings: tuple[str, ...], names: list[str] | None = None) -> SampleList:

@@ -36,6 +36,7 @@ def lines(pattern, texts=TEXTS):
         ("gt.txt", lines("{}.npy, {}", TEXTS | {"u2": QUOTED})),
         ("metadata.csv", lines("{}|{}")),
         ("test.tsv", "client_id\tpath\tsentence\tup_votes\n" + lines("9\t{}.mp3\t{}\t2")),
+        ("test.tsv", '\tfile\ttext\n0\tu1\t007\n1\tu2\t"""Yes,""\the\xa0said; text"\n2\tu3\ttext\n'),
         ("test.csv", "My set\n\nwav_filename,size,transcript\n" + lines("/data/{}.wav,5,{}", TEXTS | {"u2": QUOTED})),
         ("test.json", "\n".join(json.dumps({"audio_filepath": f"{key}.flac", "text": TEXTS[key]}) for key in TEXTS)),
         ("test.json", json.dumps(TEXTS)),

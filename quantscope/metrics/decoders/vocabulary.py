@@ -34,13 +34,13 @@ def _from_json(content: Any, path: Path) -> list[str]:
 def _from_lines(text: str, path: Path) -> list[str]:
     """A line that holds a space is that token, and `#` is one too, so nothing is stripped or taken for a comment."""
     lines = [line for line in text.split("\n") if not line.startswith("# ") or _WITH_ID.fullmatch(line) or line == "# "]
-    while lines and not lines[-1]:
+    while lines and lines[-1] != " " and not lines[-1].strip(" \t"):
         lines.pop()
-    filled = [line for line in lines if line]
+    filled = [line for line in lines if line.strip(" \t")]
     for pattern, token, number in ((_WITH_ID, 1, 2), (_ID_FIRST, 2, 1)):
-        if all(matches := [pattern.fullmatch(line) for line in filled]):
+        if filled and all(matches := [pattern.fullmatch(line) for line in filled]):
             return _in_order([(int(found[number]), _unpadded(found[token])) for found in matches if found], path)
-    if all(scored := [_WITH_SCORE.fullmatch(line) for line in filled]):  # SentencePiece's
+    if filled and all(scored := [_WITH_SCORE.fullmatch(line) for line in filled]):  # SentencePiece's
         return [found[1] for found in scored if found]
     tokens = list(map(_unpadded, lines))
     for line, written in enumerate(tokens, 1):
