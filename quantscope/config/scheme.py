@@ -60,6 +60,7 @@ class LayerOptions(Section):
     per_channel: bool | None = None
     calibration: Calibration | None = None
     weight_calibration: WeightCalibration | None = None
+    weight_rounding: Literal["nearest", "gptq"] | None = None
     equalize: bool | None = None
     bias_correction: bool | None = None
     smooth: Literal[False] | float | None = None

@@ -107,19 +107,23 @@ class SchemePlanner:
         ]
         network = variant.network_with_biases({layer.name for layer in (*biased, *truncating)})
         statistics = {
-            layer.name: InputStatistics(layer.nodes[0], moments)
+            layer.name: InputStatistics(layer.nodes[0], moments, variant.hessians)
             for layer in variant.network.layers
             if settings[layer.name].reads_input_statistics and (moments := variant.input_moments(layer))
         }
+        fitted = {name for name in statistics if settings[name].weight_quantizer.reads_inputs}
+        variant.hessians.expect(statistics[name].node for name in fitted)
         corrected = any(settings[layer.name].corrects_bias for layer in biased)
         distributions = variant.seen.distributions
         plan = make_plan(
             network, target, settings, distributions, scheme.recorded, statistics=statistics, memo=memo or variant.memo
         )
+        variant.hessians.release()
         plan = with_multiplier_errors(plan)
         owners = {name: layer.tensor for layer in network.layers for name in network.inner_tensors(layer)}
         added = {name: tensor for name, tensor in owners.items() if name not in self._network.shapes}
         notes = (*scheme.notes, *variant.notes, *_idle_transforms(settings, bool(clamps), corrected), *plan.notes)
+        notes += tuple(_rounded_to_nearest(plan, settings, fitted))
         kinds = ((one.layer.op, one.precision.name) for one in plan.layers)
         if shortfall := largest_shortfall(target.shortfalls, kinds):
             notes += (shortfall.sentence(target.name),)
@@ -140,7 +144,9 @@ class SchemePlanner:
     def _variant(self, scheme: ResolvedScheme, clamps: tuple[Clamp, ...]) -> Variant:
         original = self._clamped[()]
         if not original.samples and (clamps or _needs_moments(scheme)):
-            raise InputError("Repairs are fitted and checked on calibration data. Remove `calibration: none`.")
+            raise InputError(
+                "Repairs are fitted and checked on calibration data, and so is GPTQ. Remove `calibration: none`."
+            )
         if clamps not in self._clamped:
             self._clamped[clamps] = original.clamped(clamps)
         variant = self._clamped[clamps]
@@ -173,6 +179,18 @@ def _needs_histograms(scheme: ResolvedScheme) -> bool:
 
 def _needs_moments(scheme: ResolvedScheme) -> bool:
     return any(layer.equalize or layer.smooth or layer.reads_input_statistics for layer in scheme.settings.values())
+
+
+def _rounded_to_nearest(plan: Plan, settings: Mapping[str, LayerSettings], fitted: Collection[str]) -> Iterator[str]:
+    asking = [one for one in plan.layers if settings[one.layer.name].weight_quantizer.reads_inputs]
+    left = [one.layer.name for one in asking if one.weight and one.precision.is_integer]
+    if asking and not fitted:
+        yield "`weight_rounding` changed nothing: no layer that it was set for sums its input with integer weights."
+    elif left := [name for name in left if name not in fitted]:
+        yield (
+            "GPTQ takes a kernel or a matrix that is the second factor of a product. "
+            f"The weights of {listing(left)} were rounded to nearest."
+        )
 
 
 def _idle_transforms(settings: Mapping[str, LayerSettings], clamped: bool, corrected: bool) -> Iterator[str]:

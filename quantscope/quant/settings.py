@@ -11,6 +11,7 @@ from quantscope.core.name_index import NameIndex
 from quantscope.model import Layer, Network, operators
 from quantscope.model.node_facts import is_depthwise
 from quantscope.model.patterns import is_square
+from quantscope.quant.gptq import GptqRounding
 from quantscope.quant.weights import NearestRounding, WeightQuantizer
 from quantscope.targets.profile import Target
 
@@ -95,6 +96,7 @@ def resolve_settings(scheme: Scheme, network: Network, target: Target, where: st
             bias_correction=given.get("bias_correction", False),
             smooth=given.get("smooth") or None,
             clamp_masks=given.get("clamp_masks") or None,
+            weight_quantizer=GptqRounding() if given.get("weight_rounding") == "gptq" else NearestRounding(),
         )
     amp = Precision.named("amp")
     for name in layers_kept_in_fp32(network):

@@ -10,6 +10,7 @@ from quantscope.config.scheme import WeightCalibration
 from quantscope.core import Array, Encoding
 from quantscope.model import Node
 from quantscope.quant.grid import Grid
+from quantscope.quant.hessians import Hessians
 from quantscope.quant.moments import Moments
 from quantscope.quant.ranges import weight_limits
 
@@ -18,10 +19,14 @@ _ALL_ZERO_LIMIT = 2.0**-10
 
 @dataclass(frozen=True)
 class InputStatistics:
-    """The moments of each channel that a node's weights sum over. `operators.grouped` lines the two up."""
+    """The moments of each channel that a node's weights sum over. `operators.grouped` lines the two up.
+
+    `hessians` gives their correlations too, at the price of a pass over the samples.
+    """
 
     node: Node
     moments: Moments
+    hessians: Hessians
 
 
 class WeightQuantizer(Hashable, Protocol):

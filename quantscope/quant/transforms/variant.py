@@ -2,10 +2,12 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from quantscope.core import Array, Sample
 from quantscope.model import Layer, Network
 from quantscope.quant.calibration import Observations, observe
+from quantscope.quant.hessians import Hessians
 from quantscope.quant.memo import Memo
 from quantscope.quant.moments import Moments
 from quantscope.quant.transforms.bias import with_biases
@@ -61,6 +63,10 @@ class Variant:
         """Of the channels that a layer's constant weights sum over, if they do so over an activation."""
         axis = self.network.input_axis(layer)
         return self.seen.moments.get((layer.nodes[0].inputs[0], axis)) if axis >= 0 else None
+
+    @cached_property
+    def hessians(self) -> Hessians:
+        return Hessians(self.network, self.samples, self.floors, self.label)
 
     def clamped(self, clamps: tuple[Clamp, ...]) -> "Variant":
         network = clamp_constants(self.network, clamps)

@@ -23,6 +23,15 @@ _PROTOTXT, _PATH_OPTION = "tidl_quant_params.prototxt", "quant_params_proto_path
 
 def write(request: ExportRequest) -> WrittenFiles:
     plan, settings, graph = request.plan, request.settings, request.plan.network.graph
+    if fitted := [
+        one.layer.name
+        for one in plan.layers
+        if one.integer_factors and one.weight and settings[one.layer.name].weight_quantizer.reads_inputs
+    ]:
+        raise InputError(
+            f"TIDL rounds float weights itself, so the GPTQ codes of {listing(fitted)} would be lost. "
+            "Set `weight_rounding: nearest`, or export with `--to qdq`, which holds them."
+        )
     if not _clips_as_tidl(plan, settings):
         graph = _with_clipped_weights(plan, settings)
     is_rewritten = any(one.equalize or one.smooth or one.clamp_masks for one in settings.values())
