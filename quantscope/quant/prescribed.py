@@ -29,7 +29,8 @@ def range_leaders(network: Network, target: Target, settings: Mapping[str, Layer
     for layer in reversed(network.layers if target.imposes_encoding else ()):
         format = _integer_format(settings[layer.name])
         leader = next((leaders[name] for name in layer.outputs if name in leaders), None)
-        if layer.op in target.imposes_encoding:
+        # A Pad with zeros has its input's range, so there is nothing to impose.
+        if layer.op in target.imposes_encoding and not _moves_data(layer, network):
             leader = leader or layer.tensor
         elif not _passes_codes_on(layer, network, target):
             continue
@@ -49,7 +50,7 @@ def widened_in_place(
     """
     widened, graph = dict(distributions), network.graph
     for layer in network.layers:
-        if layer.op not in target.calibrated_in_place or layer.tensor in graph.outputs:
+        if layer.op not in target.calibrated_in_place or layer.tensor in network.handed_over:
             continue
         # Other nodes than a rectifier make it a compound operator, which has a buffer of its own.
         if any(node.kind not in RECTIFIERS for node in layer.nodes[1:]):
@@ -89,5 +90,9 @@ def _integer_format(settings: LayerSettings) -> NumberFormat | None:
 
 
 def _passes_codes_on(layer: Layer, network: Network, target: Target) -> bool:
-    moves = len(layer.nodes) == 1 and moves_data(layer.nodes[0], network.graph.constants)
-    return len(layer.inputs) == 1 and not layer.weight and (moves or layer.op in target.shares_encoding)
+    keeps = _moves_data(layer, network) or layer.op in target.shares_encoding
+    return len(layer.inputs) == 1 and not layer.weight and keeps
+
+
+def _moves_data(layer: Layer, network: Network) -> bool:
+    return len(layer.nodes) == 1 and moves_data(layer.nodes[0], network.graph.constants)

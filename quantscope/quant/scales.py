@@ -112,7 +112,7 @@ class ScaleFitter:
                 return None
             tensor = node.writes[0]
         readers = {self._owners.get(node) for node in graph.consumers(tensor)}
-        return readers.pop() if len(readers) == 1 and tensor not in graph.outputs else None
+        return readers.pop() if len(readers) == 1 and tensor not in self.network.handed_over else None
 
     def _is_read_symmetric(self, tensor: str) -> bool:
         """Whether any reader has no place for a zero point, behind any layers that only move the tensor."""
@@ -129,7 +129,7 @@ class ScaleFitter:
                 operators.moves_data(node, graph.constants) and any(map(self._is_read_symmetric, node.writes))
             ):
                 return True
-        return leaves and tensor in graph.outputs
+        return leaves and tensor in self.network.handed_over
 
     @cached_property
     def _owners(self) -> Mapping[Node, Layer]:

@@ -28,7 +28,7 @@ class _Image:
     tensor: Any
 
 
-def convert(path: str, calibration: list[dict[str, np.ndarray]]) -> bytes:
+def convert(path: str, calibration: list[dict[str, np.ndarray]], is_16x8: bool = False) -> bytes:
     model, first = onnx.load(path), calibration[0]
     specs = [tf.TensorSpec(values.shape, values.dtype) for values in first.values()]
     function = tf.function(lambda *inputs: _restated(model, dict(zip(first, inputs, strict=True))), autograph=False)
@@ -36,7 +36,8 @@ def convert(path: str, calibration: list[dict[str, np.ndarray]]) -> bytes:
     converter = tf.lite.TFLiteConverter.from_concrete_functions([concrete])
     converter.optimizations = [tf.lite.Optimize.DEFAULT]
     converter.representative_dataset = lambda: (list(feed.values()) for feed in calibration)
-    converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS_INT8]
+    wide = tf.lite.OpsSet.EXPERIMENTAL_TFLITE_BUILTINS_ACTIVATIONS_INT16_WEIGHTS_INT8
+    converter.target_spec.supported_ops = [wide if is_16x8 else tf.lite.OpsSet.TFLITE_BUILTINS_INT8]
     return converter.convert()
 
 
@@ -136,8 +137,10 @@ def _in_onnx_layout(op: str, x: Any, rest: list[Any], attributes: dict[str, Any]
             axis = attributes.get("axis", 0) % len(shape)
             rows = tf.reshape(x, [int(np.prod(shape[:axis])), shape[axis], -1])
             return tf.reshape(rows[:, int(rest[0])], shape[:axis] + shape[axis + 1 :])
-        case "Pad" if attributes.get("mode", b"constant") == b"constant" and not any(np.any(one) for one in rest[1:]):
-            return tf.pad(x, rest[0].reshape(2, -1).T.astype(np.int32))
+        case "Pad" if attributes.get("mode", b"constant") == b"constant" and not rest[2:]:
+            return tf.pad(
+                x, rest[0].reshape(2, -1).T.astype(np.int32), constant_values=rest[1].item() if rest[1:] else 0
+            )
         case "MatMul":
             return tf.matmul(x, rest[0])
         case "Gemm":

@@ -12,16 +12,18 @@ SETUPS = [
     Setup("litert", "litert", 0.5, options={"runtime": "reference"}),
     Setup("litert-xnnpack", "litert-xnnpack", 0.5, options={"runtime": "xnnpack"}),
     Setup("litert-micro", "litert-micro", 0.5, options={"runtime": "micro"}),
+    Setup("litert-w8a16", "litert", 0.5, {"precision": "w8a16"}, options={"runtime": "reference", "is_16x8": True}),
 ]
 _ARENA_BYTES = 2**26
 
 
 def run(job: Job) -> Iterator[list[np.ndarray]]:
-    path = Path(job.folder) / "model.tflite"
+    is_16x8 = job.options.get("is_16x8", False)
+    path = Path(job.folder) / ("model_16x8.tflite" if is_16x8 else "model.tflite")
     if not path.exists():
         from conformance_targets._to_tflite import convert
 
-        path.write_bytes(convert(job.model, job.calibration_samples()))
+        path.write_bytes(convert(job.model, job.calibration_samples(), is_16x8))
     yield from (_on_micro if job.options["runtime"] == "micro" else _on_litert)(path, job)
 
 

@@ -199,3 +199,10 @@ def test_per_channel_on_a_deconvolution_that_has_one_scale_runs_and_says_so():
     plan = calibrated(deconvolution, feed, load_target("tidl"), precision="int8", per_channel=True)
     assert plan.by_name["up"].weight.encoding.axis is None
     assert any("despite `per_channel: true`" in note for note in plan.notes)
+
+
+def test_a_pads_constant_widens_its_input_as_in_the_converter():
+    text = "(float[2, 8] x) => (float[2, 10] y) { t = Abs(x) y = Pad(t, pads, value) }"
+    padded = parse(text, pads=np.array([0, 1, 0, 1]), value=np.float32(-5))
+    encodings = calibrated(padded, FEED, LITERT, precision="int8").encodings
+    assert encodings["t"] == encodings["y"] and encodings["y"].scale == pytest.approx(7 / 255)

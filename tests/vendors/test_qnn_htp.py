@@ -187,6 +187,36 @@ def test_tensors_that_aimet_ties_have_one_encoding(branches, target):
     assert any("another encoding in the file" in warning for warning in result.warnings) == (target == "generic")
 
 
+def aimet_activations(*arguments, **scheme):
+    return json.loads(export(*arguments, to="aimet", **scheme).files[1].read_text())["activation_encodings"]
+
+
+def test_aimet_gets_a_float_layers_output_as_its_reader_rounds_it(partly_on_cpu):
+    (entry,) = aimet_activations(*partly_on_cpu)["s"]
+    assert entry["bitwidth"] == 8 and -1.01 < entry["min"] < -0.5 and 0.5 < entry["max"] < 1.01
+
+
+def test_aimet_gets_the_gate_of_a_fused_silu(tmp_path):
+    model = save_model(tmp_path, "g (float[1, 8] x) => (float[1, 8] y) { s = Sigmoid(x) y = Mul(x, s) }")
+    (gate,) = aimet_activations(model, {"x": normal(4, 8)}, target="rknn")["s"]
+    assert (gate["min"], gate["max"]) == pytest.approx((0, 1))
+
+
+def test_aimet_gets_an_instance_norms_gain_in_the_outputs_width(tmp_path):
+    text = "g (float[1, 2, 4] x) => (float[1, 2, 4] y) { y = InstanceNormalization(x, gain, offset) }"
+    result = export(
+        save_model(tmp_path, text, gain=[1.0, 2.0], offset=[0.0, 1.0]), {"x": normal(4, 2, 4)}, "w8a16", "aimet"
+    )
+    (gain,) = json.loads(result.files[1].read_text())["param_encodings"]["gain"]
+    assert (gain["bitwidth"], gain["max"]) == (16, pytest.approx(2))
+
+
+def test_aimet_gets_a_place_for_a_new_width(branches):
+    result = export(*branches, to="aimet", layers=[{"match": "flat", "precision": "w8a16"}])
+    assert [node.op_type for node in onnx.load(result.files[0]).graph.node[-2:]] == ["Flatten", "Mul"]
+    assert json.loads(result.files[1].read_text())["activation_encodings"]["y"][0]["bitwidth"] == 16
+
+
 @pytest.mark.parametrize("model", ["block", "branches", "partly_on_cpu"])
 @pytest.mark.parametrize(
     ("vendor", "to", "precision"), [("qnn", "qdq", "int8"), ("qnn", "qdq", "w8a16"), ("aimet", "aimet", "int8")]

@@ -9,28 +9,36 @@ import numpy as np
 from quantscope.core import Array, Encoding, Tensor
 from quantscope.core.formats import INT8
 from quantscope.model import Graph, Namer, Node, operators
-from quantscope.model.recompose import as_one_node
+from quantscope.model.recompose import as_one_node, gain_and_offset
 from quantscope.quant import LayerPlan, Plan
 from quantscope.quant.grid import Grid
-from quantscope.vendors.aimet.placement import is_centred, place_activations
+from quantscope.vendors.aimet.placement import KEEPS_GRID, is_centred, place_activations
 from quantscope.vendors.exporters import ExportRequest, WrittenFiles
 
 FORMAT = "aimet"
+_GAIN_FOLLOWS_OUTPUT = {"GroupNormalization", "InstanceNormalization", "RMSNormalization"}
 
 
 def write(request: ExportRequest) -> WrittenFiles:
     plan = request.plan
     graph, constants = with_named_encodings(plan, for_aimet=True)
+    placement = place_activations(plan)
     added, rounded = _float_constants(graph, plan, constants)
     constants |= added
-    placement, channels = place_activations(plan), _weight_channels(graph, constants)
+    gains = _norm_gains(graph, placement.encodings, constants)
+    constants |= gains
+    channels = _weight_channels(graph, constants)
     graph, bounds = _with_encoded_bounds(graph, placement.encodings)
     constants |= bounds
     activations = {name: _channels(one, name in placement.symmetric) for name, one in placement.encodings.items()}
     # To AIMET, a constant that is no weight is an activation.
     activations |= {name: _channels(one, False) for name, one in constants.items() if name not in channels}
+    graph = _with_places_for_new_widths(graph, activations)
     graph = _with_untied_concats(graph, placement.holders, activations)
-    weights = {name: _channels(constants[name], is_centred(constants[name]), count) for name, count in channels.items()}
+    weights = {
+        name: _channels(constants[name], name not in gains and is_centred(constants[name]), count)
+        for name, count in channels.items()
+    }
     written = request.save_model(graph, "model_aimet.onnx")
     contents: dict[str, Any] = {"version": "0.6.1", "activation_encodings": activations, "param_encodings": weights}
     if single := _with_one_channel(graph, weights):
@@ -42,10 +50,14 @@ def write(request: ExportRequest) -> WrittenFiles:
     written.notes.append(
         "The encodings belong to model_aimet.onnx, which has BatchNorm folded and the repairs applied."
     )
-    types = ({(one[0]["dtype"], one[0]["bitwidth"]) for one in part.values()} for part in (activations, weights))
+    others = {name: one for name, one in weights.items() if name not in gains}
+    types = ({(one[0]["dtype"], one[0]["bitwidth"]) for one in part.values()} for part in (activations, others))
     if any(len(part) > 1 for part in types):
-        written.notes.append("The encodings mix widths, which AIMET loads only with strict=False.")
-    written.warnings += _warnings(plan, [*placement.changed, *rounded])
+        written.notes.append(
+            "The encodings mix widths, and a new simulation has one. Give its quantizers the file's precisions before "
+            "a strict load, as quantscope/vendors/aimet/run_model.py does, or load with strict=False."
+        )
+    written.warnings += _warnings(plan, placement.encodings, [*placement.changed, *rounded])
     return written
 
 
@@ -90,13 +102,43 @@ def _with_untied_concats(graph: Graph, holders: Mapping[str, str], entries: dict
         joined, copies = entries.get(node.outputs[0]) if node.kind == "Concat" else None, {}
         for name in dict.fromkeys(node.inputs):
             if joined and joined[0]["dtype"] == "int" and entries.get(holders.get(name, name)) != joined:
-                one, copies[name] = namer(f"{name}#one"), namer(f"{name}#joined")
-                constants[one] = np.ones((), np.float32)
-                grid = Grid(replace(INT8, bits=joined[0]["bitwidth"]), symmetric=False)
-                entries |= {one: _channels(grid.encode(0, 1), False), copies[name]: joined}
-                nodes.append(Node.make("Mul", [name, one], [copies[name]]))
+                copies[name] = namer(f"{name}#joined")
+                entries[copies[name]] = joined
+                nodes.append(_times_one(name, copies[name], namer, constants, entries))
         nodes.append(node.renamed(copies))
     return replace(graph, nodes=tuple(nodes), constants=constants)
+
+
+def _with_places_for_new_widths(graph: Graph, entries: dict[str, list[dict[str, Any]]]) -> Graph:
+    """AIMET has no quantizer after a node that only moves data. Where the width changes there, a product gets it."""
+    namer, constants, nodes = Namer(graph), dict(graph.constants), []
+    for node in graph.nodes:
+        rounded = [name for name in node.writes if name in entries] if node.kind in KEEPS_GRID else []
+        moved = {name: namer(f"{name}#moved") for name in rounded}
+        nodes.append(node.renamed({}, moved))
+        nodes += [_times_one(source, name, namer, constants, entries) for name, source in moved.items()]
+    return replace(graph, nodes=tuple(nodes), constants=constants)
+
+
+def _times_one(
+    source: str, result: str, namer: Namer, constants: dict[str, Array], entries: dict[str, list[dict[str, Any]]]
+) -> Node:
+    """`constants` and `entries` gain the factor, in the type of the result."""
+    one, like = namer(f"{source}#one"), entries[result]
+    constants[one], entries[one] = np.ones((), np.float32), like
+    if like[0]["dtype"] == "int":
+        entries[one] = _channels(Grid(replace(INT8, bits=like[0]["bitwidth"]), symmetric=False).encode(0, 1), False)
+    return Node.make("Mul", [source, one], [result])
+
+
+def _norm_gains(graph: Graph, outputs: Mapping[str, Encoding], held: Mapping[str, Encoding]) -> dict[str, Encoding]:
+    """AIMET gives the gain of these norms their output's width. They keep their range."""
+    gains = {}
+    for node in graph.nodes:
+        output, gain = outputs.get(node.outputs[0]), held.get(node.input(1))
+        if node.kind in _GAIN_FOLLOWS_OUTPUT and output and output.is_integer and gain and gain.is_integer:
+            gains[node.inputs[1]] = Grid(output.format, symmetric=False).encode(*gain.real_range)
+    return gains
 
 
 def _with_one_channel(graph: Graph, weights: Mapping[str, object]) -> set[str]:
@@ -145,7 +187,7 @@ def with_named_encodings(plan: Plan, for_aimet: bool = False) -> tuple[Graph, di
         renamed = {}
         for name, tensor in planned.constants.items():
             values = _float_values(name, tensor, planned, plan)
-            encoding = None if _is_bias(name, planned) else tensor.encoding
+            encoding = None if _is_bias(name, planned, plan) else tensor.encoding
             known = uses.setdefault(name, [])
             same = (one for one in known if parameters.get(one) == encoding and np.array_equal(constants[one], values))
             renamed[name] = (not for_aimet and next(same, None)) or (
@@ -155,33 +197,41 @@ def with_named_encodings(plan: Plan, for_aimet: bool = False) -> tuple[Graph, di
             constants[renamed[name]] = values
             if encoding:
                 parameters[renamed[name]] = encoding
-        nodes |= {node: node.renamed(renamed) for node in planned.layer.nodes}
-        if for_aimet and (whole := as_one_node(planned.layer, plan.network)):
+        layer = planned.layer
+        read = (name for node in layer.nodes for name in node.inputs if name in graph.constants)
+        for name in read if for_aimet and not planned.precision.is_integer else ():
+            if name not in renamed and len(graph.consumers(name)) > 1:
+                constants[renamed.setdefault(name, namer(name))] = graph.constants[name]
+        nodes |= {node: node.renamed(renamed) for node in layer.nodes}
+        if for_aimet and layer.op == "HardSwish" and len(layer.nodes) > 1:
+            nodes[layer.nodes[-1]] = replace(layer.nodes[-1], op="HardSwish", inputs=layer.inputs)
+        elif for_aimet and (whole := as_one_node(layer, plan.network)):
             nodes[planned.layer.nodes[-1]] = whole.renamed(renamed)
     written = replace(graph, nodes=tuple(nodes.get(node, node) for node in graph.nodes), constants=constants)
     return written.pruned(), parameters
 
 
-def _is_bias(name: str, planned: LayerPlan) -> bool:
-    """A norm's offset is one too, and the only other constant with 32-bit codes."""
-    return name == planned.layer.bias or planned.constants[name].codes.dtype == np.int32
+def _is_bias(name: str, planned: LayerPlan, plan: Plan) -> bool:
+    """A norm's offset is one too."""
+    gain, offset = gain_and_offset(planned.layer, plan.network)
+    return name == planned.layer.bias or name == offset != gain
 
 
 def _float_values(name: str, tensor: Tensor, planned: LayerPlan, plan: Plan) -> Array:
     """Values that round to the plan's codes."""
-    if _is_bias(name, planned) or tensor.encoding is None:
+    if _is_bias(name, planned, plan) or tensor.encoding is None:
         return tensor.as_operand()
     original = plan.network.graph.constants[name]
     # A clipped weight stops at -127 in the plan, where a converter would go on to -128.
     return np.where(tensor.encoding.quantize(original) == tensor.codes, original, tensor.as_operand())
 
 
-def _warnings(plan: Plan, changed: list[str]) -> list[str]:
+def _warnings(plan: Plan, written: Mapping[str, Encoding], changed: list[str]) -> list[str]:
     warnings = []
     narrowing = [
         planned.layer.name
         for planned in plan.layers
-        if any(encoding != plan.encodings[name] for name, encoding in planned.inputs.items())
+        if any(encoding not in (plan.encodings[name], written.get(name)) for name, encoding in planned.inputs.items())
     ]
     if narrowing:
         warnings.append(
@@ -192,7 +242,8 @@ def _warnings(plan: Plan, changed: list[str]) -> list[str]:
         warnings.append(
             f"{len(changed)} layer(s), first {changed[0]!r}, have another encoding in the file than was analyzed. "
             "AIMET gives one encoding to both sides of an AveragePool, a Resize and the like, a symmetric one to a "
-            "MatMul's second operand, and one to every constant. To analyze the file itself, give it to a scheme as "
+            "MatMul's second operand, and one to every constant and to a SiLU's gate. "
+            " To analyze the file itself, give it to a scheme as "
             "`encodings`."
         )
     if any(planned.precision.rounds_inside and len(planned.layer.nodes) > 1 for planned in plan.layers):

@@ -6,14 +6,14 @@ The rules are those of aimet-onnx 2.42 in its default configuration.
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from quantscope.core import Encoding
+from quantscope.core import FP32, Encoding
 from quantscope.model import operators
 from quantscope.model.node_facts import is_depthwise
 from quantscope.quant import LayerPlan, Plan
 from quantscope.quant.grid import Grid
 
 # Their outputs stay on their input's grid, so they have no quantizer.
-_KEEPS_GRID = (operators.MOVES_DATA - {"GlobalMaxPool", "ReverseSequence"}) | {"Pad", "ReduceMax", "ReduceMin", "Cast"}
+KEEPS_GRID = (operators.MOVES_DATA - {"GlobalMaxPool", "ReverseSequence"}) | {"Pad", "ReduceMax", "ReduceMin", "Cast"}
 # One quantizer serves their inputs and their output. So it does for a Concat, which the exporter unties.
 _TIED = frozenset({"AveragePool", "Relu", "Resize", "ScatterElements", "ScatterND"})
 _FUSED = {("Conv", "Relu"), ("Conv", "Clip"), ("ConvTranspose", "Relu"), ("Add", "Relu"), ("Gemm", "Relu")}
@@ -39,6 +39,7 @@ def place_activations(plan: Plan) -> Placement:
         for name in planned.outputs:
             holders[name] = _holder(planned, holders) or name
     groups = {name: {name} for name in holders.values() if name in plan.encodings}
+    planned_as = {**plan.encodings, **_rounded_by_readers(plan)}
     symmetric = set()
     for planned in plan.layers:
         layer = planned.layer
@@ -51,19 +52,35 @@ def place_activations(plan: Plan) -> Placement:
             symmetric |= {holders[layer.nodes[0].inputs[1]]}
     symmetric = {name for name, group in groups.items() if not symmetric.isdisjoint(group)}
     encodings = {
-        name: _covering([plan.encodings[member] for member in group], name in symmetric)
-        for name, group in groups.items()
+        name: _covering([planned_as[member] for member in group], name in symmetric) for name, group in groups.items()
     }
     changed = [
         planned.layer.name
         for planned in plan.layers
-        if any(encodings.get(holders[name], encoding) != encoding for name, encoding in planned.outputs.items())
+        if any(encodings.get(holders[name], planned_as[name]) != planned_as[name] for name in planned.outputs)
     ]
     for planned in plan.layers:
         # Rounding to the output's grid before a rectifier gives the same codes after it.
         for name in _before_unfused_rectifiers(planned, plan):
             encodings[name] = encodings[planned.layer.tensor]
+        if planned.layer.op in operators.GATED and planned.precision.is_integer and len(planned.layer.nodes) > 1:
+            # The gate lies in [0, 1]. The exporter writes a HardSwish as one node, which has none.
+            gates = [node.outputs[0] for node in planned.layer.nodes if node.kind == "Sigmoid"]
+            gate = Grid(encodings[planned.layer.tensor].format, symmetric=False).encode(0, 1)
+            encodings |= dict.fromkeys(gates, gate)
+            changed += [planned.layer.name] * len(gates)
     return Placement(encodings, symmetric, changed, holders)
+
+
+def _rounded_by_readers(plan: Plan) -> dict[str, Encoding]:
+    """Float tensors that all their readers round alike. That rounding can be the tensor's own."""
+    reads: dict[str, set[Encoding]] = {name: {plan.encodings.get(name, FP32)} for name in plan.network.graph.outputs}
+    for planned in plan.layers:
+        for name, encoding in planned.inputs.items():
+            reads.setdefault(name, set()).add(encoding)
+    return {
+        name: next(iter(read)) for name, read in reads.items() if len(read) == 1 and plan.encodings.get(name) == FP32
+    }
 
 
 def _before_unfused_rectifiers(planned: LayerPlan, plan: Plan) -> list[str]:
@@ -73,19 +90,23 @@ def _before_unfused_rectifiers(planned: LayerPlan, plan: Plan) -> list[str]:
         is_fused = (node.kind, follower.kind) in _FUSED
         if node.kind in operators.CONVOLUTIONS:
             is_fused &= not is_depthwise(node, plan.network) and len(plan.network.shapes[node.inputs[1]]) < 5
-        if follower.kind in operators.RECTIFIERS and not is_fused and planned.layer.op not in operators.NORMS:
+        if (
+            follower.kind in operators.RECTIFIERS
+            and not is_fused
+            and planned.layer.op not in operators.NORMS | operators.GATED
+        ):
             names.append(node.outputs[0])
     return names
 
 
 def _holder(planned: LayerPlan, holders: dict[str, str]) -> str | None:
     layer = planned.layer
-    if layer.op not in _KEEPS_GRID or len(layer.nodes) != 1:
+    if layer.op not in KEEPS_GRID or len(layer.nodes) != 1:
         return None
     source = layer.nodes[0].inputs[0]
     if source not in planned.inputs:
         return source if planned.shares_encoding else None
-    # A change of width is deliberate. It needs a quantizer of its own, which loading without `strict` adds.
+    # A change of width is deliberate. It needs a quantizer of its own, for which the exporter makes a place.
     is_as_wide = planned.inputs[source].format.nominal == planned.outputs[layer.tensor].format.nominal
     return holders[source] if is_as_wide else None
 

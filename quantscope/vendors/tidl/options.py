@@ -282,7 +282,7 @@ def _read_prototxt(
 
 def _read_widened(reader: _Translation, bits: int, network: Network) -> None:
     known = {layer.tensor: layer.name for layer in network.layers}
-    edges = (*(spec.name for spec in network.graph.inputs), *network.graph.outputs)
+    edges = (*(spec.name for spec in network.graph.inputs), *network.handed_over)
     known |= {name + CONVERTED: known[name] for name in edges if name in known}
     for option, key in _WIDENED.items():
         if not (items := [name for item in reader.items(option) for name in item.replace(",", " ").split()]):

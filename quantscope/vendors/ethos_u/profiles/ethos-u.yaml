@@ -20,7 +20,7 @@ activations:
 weights: {per_channel: true}
 fusions: [weighted_activation, add_activation, matmul_bias, gelu, hard_swish]
 shares_encoding: [AveragePool, Resize, Pad]
-imposes_encoding: [Concat, Max, Min]
+imposes_encoding: [Concat, Max, Min, Pad]
 calibrated_in_place: [Add, Sub, Mul, Div, Softmax]
 splits_layer_norm: true
 fixed_encodings:

@@ -10,7 +10,7 @@ verified_against:
 approximates:
   - LayerNormalization is split into the steps that Keras writes. Another front end may write other steps.
   - Operators not listed as verified are computed in float and then rounded. The runtime uses fixed point or tables.
-  - The converter's scales for 16x8 were not compared.
+  - The converter's scales for 16x8 were compared on three CNNs only. It refuses a norm from Keras in 16x8.
   - CMSIS-NN and other optimized kernels were not compared.
 bit_exact: true
 precisions: [int8, w8a16, fp32]
@@ -21,7 +21,7 @@ activations:
 weights: {per_channel: true}
 fusions: [weighted_activation, add_activation, matmul_bias, gelu, hard_swish]
 shares_encoding: [AveragePool, Resize, Pad]
-imposes_encoding: [Concat, Max, Min]
+imposes_encoding: [Concat, Max, Min, Pad]
 calibrated_in_place: [Add, Sub, Mul, Div, Softmax]
 splits_layer_norm: true
 fixed_encodings:

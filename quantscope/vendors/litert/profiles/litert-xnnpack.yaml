@@ -13,7 +13,7 @@ approximates:
   - XNNPACK rescales in float32. A 24-bit multiplier stands for that, and can differ very near a tie.
   - LayerNormalization is split into the steps that Keras writes. Another front end may write other steps.
   - Operators not listed as verified are computed in float and then rounded. The runtime uses fixed point or tables.
-  - The converter's scales for 16x8 were not compared.
+  - The converter's scales for 16x8 were compared on three CNNs only. It refuses a norm from Keras in 16x8.
   - XNNPACK's kernels for Arm processors were not compared.
 bit_exact: false
 precisions: [int8, w8a16, fp32]
@@ -24,7 +24,7 @@ activations:
 weights: {per_channel: true}
 fusions: [weighted_activation, add_activation, matmul_bias, gelu, hard_swish]
 shares_encoding: [AveragePool, Resize, Pad]
-imposes_encoding: [Concat, Max, Min]
+imposes_encoding: [Concat, Max, Min, Pad]
 calibrated_in_place: [Add, Sub, Mul, Div, Softmax]
 splits_layer_norm: true
 fixed_encodings:
