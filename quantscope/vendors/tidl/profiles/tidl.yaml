@@ -6,6 +6,7 @@ approximates:
   - No TI device or emulator was compared. The rules follow TI's public source (Processor SDK 12.00), read and not run.
   - Ranges come from quantscope's calibration, unless the scheme has `tidl_options` or its `encodings` names a TIDL file.
   - Which tensors are symmetric follows the newest firmware. Older releases keep more of them so.
+  - The onnxruntime engine leaves out the short multipliers of layers without weights. In int16 that was up to 3 dB too high.
   - The roundings inside Add, Mul, pooling, Softmax, norms and table activations are not TIDL's own.
   - A float input's ties round to even here, and away from zero in TIDL.
 bit_exact: false
