@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import Field, TypeAdapter, ValidationInfo, field_validator, model_validator
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationInfo, field_validator, model_validator
 
 from quantscope.config.section import Hook, Integer, Number, Section, existing_path
 from quantscope.core import nearest
@@ -22,11 +22,14 @@ _DECODERS = (*_YOLO_DEFAULTS, "ctc")
 class YoloOptions(Section):
     """A YOLO decoder. `classes` are the model's, in its order: a list, a file, or `coco`."""
 
+    # The thresholds have their family's defaults. A field's own would drop an equal value from a tuned config.
+    model_config = ConfigDict(json_schema_extra={"required": ["decoder"]})
+
     decoder: Literal["yolov5", "yolov8", "yolox"]
-    conf: Number = Field(0.001, ge=0, lt=1, description="Lower scores are dropped. The default is the maker's.")
-    iou: Number = Field(0.7, gt=0, le=1, description="NMS's threshold. The default is the maker's.")
-    max_det: Annotated[Integer, Field(ge=1)] | None = None
-    multi_label: bool = False
+    conf: Number = Field(ge=0, lt=1, description="Lower scores are dropped. The default is the maker's.")
+    iou: Number = Field(gt=0, le=1, description="NMS's threshold. The default is the maker's.")
+    max_det: Annotated[Integer, Field(ge=1)] | None
+    multi_label: bool
     agnostic_nms: bool = False
     classes: tuple[str, ...] | Literal["coco"] | Path | None = None
 

@@ -118,5 +118,6 @@ def _without(network: Network, host: Sequence[Node], tensors: tuple[str, ...], o
     dropped = tuple(layer for layer in network.layers if layer.tensor in written)
     macs = network.total_macs - rest.total_macs
     return replace(
-        rest, host=HostPart(tensors, outputs, written, dropped, macs, macs / (network.total_macs or 1), learned)
+        rest,
+        host=HostPart(tensors, outputs, written, dropped, macs, macs / (network.total_macs or 1), learned, network),
     )

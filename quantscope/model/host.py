@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -9,6 +10,9 @@ from quantscope.core import Array, Feed, InputSpec, listing
 from quantscope.model.graph import Graph
 from quantscope.model.layers import Layer
 from quantscope.model.session import OrtSession
+
+if TYPE_CHECKING:
+    from quantscope.model.network import Network
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +22,7 @@ class HostPart:
     `handed_over` are the accelerator's outputs: those tensors, and the model's outputs that do not depend on them.
     `tensors` are all that the host writes, and `layers` what its nodes would be without the cut. `share` is that of
     the whole model's MACs. `learned` names the nodes that are more than decoding: they multiply by learned values.
+    `uncut` is the network with all its layers.
     """
 
     cut: tuple[str, ...]
@@ -27,13 +32,14 @@ class HostPart:
     macs: int
     share: float
     learned: tuple[str, ...]
+    uncut: "Network"
 
     @property
     def note(self) -> str:
         work = f"{self.share:.1%}" if self.share >= 0.001 else "under 0.1%" if self.macs else "none"
         return (
-            f"The model is cut at {listing(self.cut)}. The {len(self.layers)} layer(s) after that, with {work} of "
-            "the MACs, run on the host in float: they have no error and no cost here."
+            f"The model is cut at {listing(self.cut, limit=12)}. The {len(self.layers)} layer(s) after that, with "
+            f"{work} of the MACs, run on the host in float: they have no error and no cost here."
         )
 
 

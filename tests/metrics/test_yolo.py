@@ -10,6 +10,7 @@ from tiny import save_model
 import quantscope
 from quantscope import InputError
 from quantscope.config.decoders import YoloOptions
+from quantscope.config.root import load_config
 from quantscope.core import Sample
 from quantscope.metrics.decoders.yolo import YoloDecoder
 from quantscope.metrics.metric import ScoreError
@@ -160,3 +161,9 @@ def test_a_config_needs_no_hook(config):
 def test_a_bad_config_is_refused(config, changes, message):
     with pytest.raises(InputError, match=message):
         quantscope.evaluate(config | changes)
+
+
+def test_a_tuned_config_keeps_every_option(config):
+    options = {"decoder": "yolov5", "conf": 0.001, "iou": 0.7, "max_det": None, "multi_label": False}
+    written = load_config(config | {"postprocess": options}).model_dump(mode="json", exclude_defaults=True)
+    assert written["postprocess"] == options

@@ -9,6 +9,7 @@ import onnx
 from quantscope.commands.starter.task import guess_task
 from quantscope.config.starter import Guess, Starter
 from quantscope.model import load_model
+from quantscope.model.read import is_tflite
 from quantscope.targets.profile import load_target
 
 _VOCABULARIES = ("vocab.json", "tokens.txt", "vocab.txt")
@@ -21,7 +22,7 @@ def starter_files(path: Path, folder: Path) -> dict[str, str]:
     def located(file: Path) -> str:
         return Path(os.path.relpath(file.parent.resolve() / file.name, folder.resolve())).as_posix()
 
-    model, is_litert = load_model(path), path.suffix.lower() == ".tflite"
+    model, is_litert = load_model(path), is_tflite(path)
     proto = onnx.ModelProto() if is_litert else onnx.load(path, format="protobuf", load_external_data=False)
     metadata = {entry.key: entry.value for entry in proto.metadata_props}
     beside = next((file for name in _VOCABULARIES if (file := path.with_name(name)).is_file()), None)
@@ -35,7 +36,7 @@ def starter_files(path: Path, folder: Path) -> dict[str, str]:
         inputs=model.inputs,
         outputs=model.graph.outputs,
         task=task,
-        is_quantized=bool(model.recorded),
+        is_quantized=bool(model.recorded and model.recorded.has_integers),
         target=Guess(target.name, "LiteRT's reference kernels; or litert-xnnpack, litert-micro, ethos-u")
         if is_litert
         else None,

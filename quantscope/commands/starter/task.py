@@ -111,7 +111,7 @@ def _detector(tried: _Tried, sides: list[int]) -> Task | None:
         classes = "coco" if tuple(names) == COCO_CLASSES else names
         postprocess["classes"] = Guess(classes, "the names in the model's metadata; the annotations must have the same")
     model = {}
-    if not tried.model.recorded and find_cut(tried.network):
+    if not (tried.model.recorded and tried.model.recorded.has_integers) and find_cut(tried.network):
         model["cut"] = Guess("auto", "the host decodes the boxes, in float. Remove it if the accelerator will")
     return Task("coco", None, model, {}, postprocess, Guess(["map", "map50"], "for a detector"))
 
