@@ -28,7 +28,8 @@ def run_compilation(
         experiment = open_experiment(config)
         layer = None if layer is None else find_layer(layer, experiment.network)
         name, options, plan = plan_for_tvm(experiment, scheme_name, progress)
-        shapes = {key: values.shape for key, values in experiment.prepared(experiment.splits.eval)[0].inputs.items()}
+        first = experiment.network.state.first(experiment.prepared(experiment.splits.eval)[0])
+        shapes = {key: values.shape for key, values in first.inputs.items()}
         setting = Program.of(plan), shapes, options, Toolchain.from_environment()
         taken: Snapshots = shared_child().call("tools.snapshots.take", *setting, layer, options=options)
         result = Compilation(

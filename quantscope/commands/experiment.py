@@ -1,7 +1,7 @@
 """A config with its model, target and data opened and checked: what every command starts from."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from quantscope.data.sampling import Sampling
 from quantscope.engines.base import Engine
 from quantscope.engines.choice import EngineChoice, input_shapes
 from quantscope.model import Network, PreparedSamples, Recorded, load_model
+from quantscope.model.state import fed_inputs, stateless_warnings
 from quantscope.quant import Plan, ResolvedScheme, SchemePlanner, plan_schemes
 from quantscope.quant.compiler_calibration import CompilerCalibration, Settings
 from quantscope.quant.fallback import apply_fallback
@@ -64,7 +65,9 @@ class Experiment:
 
     @cached_property
     def engines(self) -> EngineChoice:
-        shapes = partial(input_shapes, self.loaded.model.inputs, self.config.data.eval, self.splits.eval)
+        shapes = partial(
+            input_shapes, self.loaded.model.inputs, self.config.data.eval, self.splits.eval, self.network.state
+        )
         return EngineChoice(self.config.engine, self.network, shapes)
 
     def used_for(self, trace: TraceSource) -> list[Dataset]:
@@ -102,7 +105,8 @@ class Experiment:
             raise InputError(f"{where} needs calibration data. Name a data set as `data.calibration`.")
         recorded, notes = self._recorded(scheme, where)
         cut = [self.network.host.note] if self.network.host else []
-        return ResolvedScheme(scheme, settings, recorded, (*cut, *taken, *placed, *notes), target, compiler)
+        notes = (*self.loaded.model.notes, *cut, *taken, *placed, *notes)
+        return ResolvedScheme(scheme, settings, recorded, notes, target, compiler)
 
     def _settings(self, scheme: Scheme, target: Target, where: str) -> tuple[Settings, list[str]]:
         settings = resolve_settings(scheme, self.network, target, where)
@@ -161,6 +165,8 @@ def open_experiment(config: Config, as_evidence: bool = False) -> Experiment:
     hashes = FileHashes()
     target = load_target(config.target)
     model = load_model(config.model.path, config.model.shapes, keep=config.model.named_tensors)
-    splits = open_splits(config.data, model.inputs, config.seed, as_evidence)
-    loaded = open_model(config, model, target, splits.eval)
-    return Experiment(config, target, loaded, splits, CacheKeys(config, target, loaded.files, splits, hashes))
+    splits = open_splits(config.data, fed_inputs(model, config.model.state), config.seed, as_evidence)
+    loaded = open_model(config, model, target, splits)
+    if config.model.state is None:
+        splits = replace(splits, warnings=(*stateless_warnings(loaded.model, loaded.network.shapes), *splits.warnings))
+    return Experiment(config, target, loaded, splits, CacheKeys(config, target, loaded, splits, hashes))

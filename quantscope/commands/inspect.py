@@ -1,12 +1,15 @@
 """`quantscope inspect`: which of a model's layers a target's accelerator runs. It needs no data."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
 from quantscope.core import EngineError, InputError
 from quantscope.model import Model, Network, build_network, load_model
 from quantscope.model.cut import cut_network
+from quantscope.model.expand.cases import Cases
+from quantscope.model.expand.rewrite import expand_model
 from quantscope.model.placement import Step, count_hand_overs, find_steps, place
 from quantscope.model.stand_in import free_axes, stand_in_feed
 from quantscope.report.folder import staged
@@ -60,7 +63,7 @@ def run_inspection(
 def _network(model: Model, target: Target, values: Mapping[str, float]) -> Network:
     feed = model.prepare(stand_in_feed(model.inputs, values))
     try:
-        return build_network(model, target, feed)
+        return build_network(expand_model(model, None, partial(Cases.of_feed, feed)), target, feed)
     except EngineError as error:
         shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in feed.items())
         raise InputError(

@@ -140,7 +140,9 @@ def _measure(
         measurer = Measurer(baseline, runners, scorer, config.compare, traces=traces, counted=counted, portable=True)
         measured = measurer.measure(prepared, progress, checkpoints, outputs)
         engines = {
-            name: EngineFacts.of(runner, *experiment.engines.chosen(config.schemes[name]), prepared[0].inputs)
+            name: EngineFacts.of(
+                runner, *experiment.engines.chosen(config.schemes[name]), network.state.first(prepared[0]).inputs
+            )
             for name, runner in runners.items()
         }
     if traces:

@@ -1,7 +1,7 @@
 """The float model that every run is compared with."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 
 import numpy as np
@@ -29,7 +29,12 @@ class Baseline:
         """A prepared sample as `network` takes it."""
         return dict(inputs)
 
+    def steps(self, sample: Sample, all_layers: bool) -> Iterator[tuple[Sample, dict[str, Array]]]:
+        """Each step as it was fed, with its tensors. A model without a state has one."""
+        return self.model.state.play(sample, lambda step: self.run(step, all_layers), dict.get)
+
     def run(self, sample: Sample, all_layers: bool) -> dict[str, Array]:
+        """For a streaming model, `sample` is one step."""
         with blaming(sample):
             values = self._session.run(self.feed(sample.inputs), all_layers)
         return {name: values[self.names[name]] for name in (self.names if all_layers else self.model.graph.outputs)}

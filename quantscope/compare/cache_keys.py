@@ -1,9 +1,9 @@
 """Spells out what each cached stage depends on. A hook may read anything, so what it affects is not cached."""
 
-from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
+from quantscope.compare.loaded_model import LoadedModel
 from quantscope.config.decoders import files_of
 from quantscope.config.root import Config
 from quantscope.config.scheme import Scheme
@@ -18,12 +18,12 @@ from quantscope.vendors.encodings import is_onnx
 class CacheKeys:
     """The places in the cache for one config's calibration, baseline and schemes."""
 
-    def __init__(
-        self, config: Config, target: Target, model_files: Sequence[Path], splits: Splits, hashes: FileHashes
-    ) -> None:
+    def __init__(self, config: Config, target: Target, loaded: LoadedModel, splits: Splits, hashes: FileHashes) -> None:
         self._config = config
         self._target = target
-        self._model_files = model_files
+        self._model_files = loaded.files
+        # Other schemes, and the tuning data, have a say in what is expanded.
+        self._expansion = (loaded.model.notes, len(loaded.model.graph.nodes))
         self._splits = splits
         self.hashes = hashes
         self._encodings_files: dict[Path, tuple[Path, ...]] = {}
@@ -74,7 +74,7 @@ class CacheKeys:
             return CacheEntry()
         model = [self.hashes[path] for path in self._model_files]
         settings = self._config.model.model_dump_json(exclude={"path"})
-        return results_entry(self.hashes).given(model, settings, self._target.model_dump_json())
+        return results_entry(self.hashes).given(model, settings, self._expansion, self._target.model_dump_json())
 
     def _with_data(self, dataset: Dataset) -> CacheEntry:
         key = self._model and dataset.cache_key(self.hashes)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from quantscope.compare.along_time import TimeCurve
 from quantscope.compare.baseline import Baseline
 from quantscope.compare.plots import TensorPlot
 from quantscope.compare.profile import Profile
@@ -35,11 +36,12 @@ class RunStatistics:
     profiles: dict[str, Profile] = field(default_factory=lambda: defaultdict(Profile))
     by_sample: dict[str, Column] = field(default_factory=lambda: defaultdict(Column))
     sketches: dict[str, Column] = field(default_factory=lambda: defaultdict(Column))
+    along_time: dict[str, TimeCurve] = field(default_factory=lambda: defaultdict(TimeCurve))
     nonfinite: Counter[str] = field(default_factory=Counter)
     overflows: Counter[str] = field(default_factory=Counter)
 
     def merge(self, other: "RunStatistics") -> None:
-        for name in ("layers", "outputs", "local", "plots", "profiles", "by_sample", "sketches"):
+        for name in ("layers", "outputs", "local", "plots", "profiles", "by_sample", "sketches", "along_time"):
             merge_by_key(getattr(self, name), getattr(other, name))
         self.nonfinite.update(other.nonfinite)
         self.overflows.update(other.overflows)
@@ -49,6 +51,7 @@ class Comparer:
     """A comparison of frames with the baseline's tensors, whether an engine or a device made them.
 
     Each of `cuts` is also compared with the fp32 nodes since the previous ones, applied to the run's own values.
+    A streaming model's tensors come in blocks, with steps on a further first axis.
     """
 
     def __init__(self, baseline: Baseline, layers: Sequence[str], cuts: Sequence[str], tolerance: Tolerance) -> None:
@@ -73,23 +76,26 @@ class Comparer:
         for name in self.baseline.model.graph.outputs:
             if name in frame.tensors:
                 sums = statistics.outputs[name] if counts else ErrorStatistics()
-                statistics.by_sample[name].extend(np.array([self._add(sums, name, frame, reference, sample)]))
+                statistics.by_sample[name].extend(np.array([self.add_tensor(sums, name, frame, reference, sample)]))
                 if counts and position < SKETCHED_SAMPLES:
                     statistics.sketches[name].extend(sketch(reference[name], frame.tensors[name].as_operand()))
+        self.add_faults(statistics, frame, sample.inputs, counts)
+
+    def add_faults(self, statistics: RunStatistics, frame: Frame, inputs: Feed, counts: bool) -> None:
         # Floats that are handed over are counted as they are compared.
         floats = {name for name, tensor in frame.tensors.items() if counts and tensor.codes.dtype.kind == "f"}
         hidden = {name: count for name, count in frame.nonfinite.items() if name not in floats}
-        statistics.nonfinite.update(self.baseline.unexpected_nonfinite(hidden, sample.inputs))
+        statistics.nonfinite.update(self.baseline.unexpected_nonfinite(hidden, inputs))
         statistics.overflows.update(frame.overflows)
 
     def add_layers(
         self, statistics: RunStatistics, frame: Frame, reference: Mapping[str, Array], sample: Sample, position: int
     ) -> None:
         """For the compared samples, of which this is number `position`."""
-        draws = position < _DRAWN_SAMPLES
+        draws, network = position < _DRAWN_SAMPLES, self.baseline.model
         for name in self._layers:
-            self._add(statistics.layers[name], name, frame, reference, sample)
-            axis, mask_level = self.baseline.model.channel_axes.get(name), self.baseline.model.mask_levels.get(name)
+            self.add_tensor(statistics.layers[name], name, frame, reference, sample)
+            axis, mask_level = network.state.stacked_axis(network.channel_axes.get(name)), network.mask_levels.get(name)
             statistics.plots[name].update(reference[name], frame.tensors[name], mask_level, draws)
             statistics.profiles[name].update(reference[name], frame.tensors[name].encoding, axis, mask_level, draws)
         if self._replay:
@@ -99,18 +105,18 @@ class Comparer:
         """Free what `add_layers` needs, once the compared samples are done."""
         self._replay = None
 
-    def _add(
+    def add_tensor(
         self, statistics: ErrorStatistics, name: str, frame: Frame, reference: Mapping[str, Array], sample: Sample
     ) -> tuple[float, float]:
         network = self.baseline.model
-        axis, mask_level = network.channel_axes.get(name), network.mask_levels.get(name)
+        axis, mask_level = network.state.stacked_axis(network.channel_axes.get(name)), network.mask_levels.get(name)
         return statistics.update(
             reference[name],
             frame.tensors[name],
             self._tolerance,
             axis,
             mask_level,
-            network.second_axes.get(name),
+            network.state.stacked_axis(network.second_axes.get(name)),
             sample.index,
         )
 
@@ -123,7 +129,9 @@ class Comparer:
             for name in values:  # no layer can be replayed from a tensor of the wrong shape
                 statistics.local[name].noise = float("nan")
             return
-        expected = feed | replay.run(feed | {cuts[name]: value for name, value in values.items()})
+        expected = feed | self.baseline.model.state.each_step(
+            replay.run, feed | {cuts[name]: value for name, value in values.items()}
+        )
         for name, value in values.items():
             excluded = left_out(reference[name], mask_levels.get(name))
             statistics.local[name].update(expected[cuts[name]], value, excluded)

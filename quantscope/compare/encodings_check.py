@@ -25,8 +25,10 @@ def check_against_file(
 ) -> list[str]:
     """Notes for the report. Refuses encodings that give much better figures than the file that they came from."""
     ours = loaded.network
+    plan = recorded_plan(ours, target, recorded)
+    samples = spot_check.checked_samples(loaded, plan, samples)
     with (
-        closing(OnnxRuntimeEngine(recorded_plan(ours, target, recorded))) as simulation,
+        closing(OnnxRuntimeEngine(plan)) as simulation,
         closing(OnnxRuntimeEngine(recorded_plan(file.network, target, file.recorded))) as original,
     ):
         run_file = _as_the_model(spot_check.form_of(original), file, ours)

@@ -13,6 +13,7 @@ from quantscope.compare.spot_check import (
     CHECKED_SAMPLES,
     TOLERATED_DB,
     OutputDecibels,
+    checked_samples,
     form_of,
     leads_db,
     output_figures,
@@ -42,7 +43,8 @@ class ExportChecks:
 def check_export(
     loaded: LoadedModel, plan: Plan, written: WrittenFiles, folder: Path, samples: Sequence[Sample]
 ) -> ExportChecks:
-    checker = _Checker(loaded, plan, samples[:CHECKED_SAMPLES] if written.runnable or written.tool else [])
+    checked = checked_samples(loaded, plan, samples)[:CHECKED_SAMPLES] if written.runnable or written.tool else []
+    checker = _Checker(loaded, plan, checked)
     if written.runnable:
         checker.in_onnxruntime(folder / written.runnable, written.is_for_onnxruntime)
     if written.tool:

@@ -2,15 +2,20 @@
 
 import heapq
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from quantscope.compare.baseline import Baseline
 from quantscope.compare.parent import aligned_parent, load_parent
 from quantscope.config.root import Config
 from quantscope.core import InputError, Sample
-from quantscope.data import Dataset
-from quantscope.model import Model, Network, build_network
+from quantscope.core.state import State
+from quantscope.data import Splits
+from quantscope.model import Model, Network, PreparedSamples, build_network
 from quantscope.model.cut import cut_network
+from quantscope.model.expand.cases import find_cases
+from quantscope.model.expand.rewrite import expand_model
+from quantscope.model.state import checked_feed, find_state
 from quantscope.targets.profile import Target
 
 _VERIFIED_SAMPLES = 2
@@ -39,17 +44,23 @@ class LoadedModel:
         return Baseline(self.network, self.reference)
 
 
-def open_model(config: Config, model: Model, target: Target, samples: Dataset) -> LoadedModel:
-    """Check the model on the first of `samples`, and find its layers."""
+def open_model(config: Config, model: Model, target: Target, splits: Splits) -> LoadedModel:
+    """Check the model on the first evaluation samples, expand it for the data, and find its layers."""
+    samples = splits.eval
     first = [samples[position] for position in range(min(_VERIFIED_SAMPLES, len(samples)))]
     if _empty_inputs(first[0]):  # it would show no error in a rewrite, and its layers would cost nothing
         searched = (samples[position] for position in range(min(_SEARCHED_SAMPLES, len(samples))))
         first = heapq.nsmallest(_VERIFIED_SAMPLES, searched, key=_empty_inputs)
-    model = model.verified({sample.id: sample.inputs for sample in first})
-    feeds = {sample.id: model.prepare(sample.inputs) for sample in first}
+    state = find_state(model, config.model.state, first[0])
+    if state:
+        _refuse_single_steps(splits)
+    given = {sample.id: checked_feed(model, state, sample) for sample in first}
+    model = _expanded(config, model.verified(given), target, splits, state).verified(given)
+    feeds = {sample: model.prepare(feed) for sample, feed in given.items()}
     if model.recorded or any(scheme.encodings for scheme in config.schemes.values()):
         model, target = _with_whole_norms(model, target)
     network = cut_network(build_network(model, target, feeds[first[0].id]), config.model.cut)
+    network = _with_state(network, state)
     if len(network.empty_tensors) == len(network.layer_of):
         raise InputError(
             f"Every tensor of {model.path} is empty on sample {first[0].id}, so there is nothing to measure. "
@@ -69,6 +80,32 @@ def open_model(config: Config, model: Model, target: Target, samples: Dataset) -
         raise InputError(f"baseline: {config.baseline} is quantized. Name the fp32 model that it was made from.")
     reference = aligned_parent(model, network, parent, target, feeds)
     return LoadedModel(model, network, reference, parent.warnings, parent.files)
+
+
+def _expanded(config: Config, model: Model, target: Target, splits: Splits, state: State) -> Model:
+    """Given encodings are for the model's own tensors. A device alone is compared with the operators that it ran."""
+    if model.recorded or any(scheme.encodings for scheme in config.schemes.values()):
+        return model
+    datasets = [PreparedSamples(one, model) for one in (splits.eval, splits.calibration, splits.tune) if one]
+    return expand_model(model, target if config.schemes else None, partial(find_cases, datasets, state))
+
+
+def _refuse_single_steps(splits: Splits) -> None:
+    for role in ("eval", "calibration", "tune"):
+        if (dataset := getattr(splits, role)) and all(sample.steps == 1 for sample in dataset):
+            raise InputError(
+                f"Every sample of data.{role} has one step, so no state would be fed back. With `model.state` a "
+                "sample is a whole sequence: a file with all samples is [samples, steps, ...]."
+            )
+
+
+def _with_state(network: Network, state: State) -> Network:
+    if on_host := [name for name in state.outputs if name not in network.handed_over]:
+        raise InputError(
+            f"model.cut leaves the state {on_host[0]!r} on the host, where it would never be rounded. "
+            "List the tensors of the cut, with the state's outputs among them."
+        )
+    return replace(network, state=state)
 
 
 def _with_whole_norms(model: Model, target: Target) -> tuple[Model, Target]:

@@ -11,6 +11,7 @@ import numpy as np
 from quantscope.compare.baseline import Baseline
 from quantscope.compare.baseline_outputs import BaselineOutputs, Kept
 from quantscope.compare.comparison import Comparer, RunStatistics
+from quantscope.compare.sequences import SequenceComparer
 from quantscope.compare.statistics import Tolerance
 from quantscope.compare.variety import FEWEST_SAMPLES, constant_sqnr_db, is_dead
 from quantscope.config.root import BASELINE, Compare
@@ -91,7 +92,8 @@ class Measurer:
     With `traces`, it saves the compared samples' tensors in that folder, one subfolder a run. With `reference`, the
     figures are against that runner's tensors where it has them; task metrics are always against the baseline.
     Only the first `counted` samples enter the tensors' statistics.
-    With `portable`, the runners can be sent to a cluster.
+    With `portable`, the runners can be sent to a cluster. Runners of a streaming model get one step at a time, with
+    their own state among its inputs.
     """
 
     def __init__(
@@ -113,6 +115,9 @@ class Measurer:
         # Runs with the same tensors share one replay, which holds the model's weights.
         comparers = {kind: Comparer(baseline, *kind, tolerance) for kind in set(tensors.values())}
         self._comparers = {name: comparers[kind] for name, kind in tensors.items()}
+        self._sequences = SequenceComparer(
+            baseline, runners, self._comparers, reference, _as_reference, bool(scorer.metrics)
+        )
         self._writers = {}
         if traces:
             self._writers = {name: TraceWriter(traces / name, (*baseline.model.layer_of, *outputs)) for name in runners}
@@ -176,16 +181,31 @@ class Measurer:
         records: dict[str, list[dict[str, Array]]] = {name: [] for name in shard.records}
         for position in positions:
             sample = samples[position]
-            fp32 = outputs.get(position, sample) if outputs else None
-            if fp32 is None:
-                fp32 = self._baseline.run(sample, all_layers=outputs is None)
-            if outputs and outputs.is_collecting:
-                shard.baseline_outputs[position] = Kept.of(sample, fp32)
-            for run, record in self._add_sample(shard, position, sample, fp32, all_layers=outputs is None).items():
+            if sample.steps:
+                scored = self._add_sequence(shard, position, sample, all_layers=outputs is None)
+            else:
+                fp32 = outputs.get(position, sample) if outputs else None
+                if fp32 is None:
+                    fp32 = self._baseline.run(sample, all_layers=outputs is None)
+                if outputs and outputs.is_collecting:
+                    shard.baseline_outputs[position] = Kept.of(sample, fp32)
+                scored = self._add_sample(shard, position, sample, fp32, all_layers=outputs is None)
+            for run, record in scored.items():
                 records[run].append(record)
         for run, own in records.items():
             shard.records[run].extend(own)
         return shard
+
+    def _add_sequence(
+        self, shard: Measurements, position: int, sample: Sample, all_layers: bool
+    ) -> dict[str, dict[str, Array]]:
+        counts = self._counted is None or position < self._counted
+        fp32, runs, is_undefined = self._sequences.add(shard.statistics, sample, position, all_layers, counts)
+        shard.counted += counts
+        shard.undefined += [sample.id] * (counts and is_undefined)
+        outputs = {BASELINE: fp32, **runs}
+        predictions = {run: self._scorer.predict(sample.without_repeats(own), sample) for run, own in outputs.items()}
+        return {run: self._scorer.score(own, predictions[BASELINE], sample) for run, own in predictions.items()}
 
     def _add_sample(
         self, shard: Measurements, position: int, sample: Sample, fp32: dict[str, Array], all_layers: bool

@@ -24,11 +24,13 @@ BASELINE = "baseline"
 class ModelFile(Section):
     """A model's file, with `shapes` for its inputs' free dimensions. `model: x.onnx` is short for `{path: x.onnx}`.
 
-    What follows the tensors in `cut` runs on the host, in float.
+    What follows the tensors in `cut` runs on the host, in float. `state` has each input that is fed back, with the
+    output that feeds it on the next step; `{}` says that there is none.
     """
 
     path: ExistingPath
     shapes: dict[str, tuple[Integer, ...]] = {}
+    state: dict[str, str] | None = None
     cut: tuple[str, ...] | Literal["auto"] = ()
 
     @field_validator("cut", mode="before")
@@ -149,6 +151,13 @@ class Config(Section):
             )
         _check_run_names(names)
         check_schemes(self.devices, self.schemes)
+        if self.model.state and (
+            keys := [key for key in ("traces", "save_traces", "devices", "metrics") if getattr(self, key)]
+        ):
+            raise ValueError(
+                f"`{keys[0]}` cannot be used with `model.state`, since it takes single steps. "
+                "Give it a config of its own, with `model.state: {}` and the state as data"
+            )
         check_links(self.traces, self.schemes)
         return self
 

@@ -37,7 +37,7 @@ class StackReader(Reader):
         super().__init__(str(path))
         self._path, self.stored = path, _sort_arrays(path, inputs, for_hook, stacked=True)
         self._arrays = self.stored.inputs
-        self._rank_unknown = {spec.name for spec in inputs if spec.shape is None and not for_hook}
+        self._rank_unknown = {spec.name for spec in inputs if spec.shape is None and not (for_hook or spec.is_stepped)}
         counts = {key: array.shape[0] for key, array in self._arrays.items() if array.shape}
         if len(set(counts.values())) > 1:
             raise InputError(

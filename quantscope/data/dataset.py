@@ -10,6 +10,7 @@ from quantscope.core import InputError, InputSpec, Sample
 from quantscope.data.classes import Classes
 from quantscope.data.feeds import FeedError, build_feed
 from quantscope.data.reader import Reader
+from quantscope.data.sequences import build_sequence
 from quantscope.runtime.cache_entry import fingerprint
 from quantscope.runtime.files import FileHashes, stamp
 from quantscope.runtime.hooks import hook_file
@@ -50,11 +51,14 @@ class Dataset:
         if self.labelled and sample.label is None:
             raise InputError(f"{self.reader.origin}, sample {sample.id}: it has no label, but others do. Add it.")
         try:
-            feed, repeats = build_feed(item.inputs, self.inputs)
+            if any(spec.is_stepped for spec in self.inputs):
+                feed, repeats, steps = build_sequence(item.inputs, self.inputs)
+            else:
+                (feed, repeats), steps = build_feed(item.inputs, self.inputs), None
         except FeedError as error:
             raise InputError(f"{self.reader.origin}, sample {sample.id}: {error}") from error
         group = self.reader.groups.note(index, item.group, f"{self.reader.origin}, sample {sample.id}")
-        return replace(sample, inputs=feed, repeats=repeats, group=group)
+        return replace(sample, inputs=feed, repeats=repeats, group=group, steps=steps)
 
     def take(self, count: int | None) -> Self:
         """The first `count` samples; all of them if there are fewer, or for None."""

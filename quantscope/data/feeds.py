@@ -60,7 +60,7 @@ def name_arrays(values: Any, inputs: Sequence[InputSpec]) -> dict[str, Array]:
 def build_feed(values: Any, inputs: Sequence[InputSpec]) -> tuple[dict[str, Array], int]:
     """Fresh arrays exactly as the model is fed, and how often the item is repeated to fill a fixed batch."""
     arrays = name_arrays(values, inputs)
-    feed = {spec.name: _cast(_add_unit_axes(arrays[spec.name], spec), spec) for spec in inputs}
+    feed = {spec.name: cast_to(_add_unit_axes(arrays[spec.name], spec), spec) for spec in inputs}
     repeats = _fixed_batch(feed, inputs)
     for spec in inputs:
         if repeats > 1 and _leading(feed[spec.name], spec) == repeats:
@@ -127,7 +127,7 @@ def _shape_advice(shape: Shape, spec: InputSpec) -> str:
     return f"input {spec.name!r} has shape {list(shape)}, but the model takes {spec.shape_text}. {fix}"
 
 
-def _cast(array: Array, spec: InputSpec) -> Array:
+def cast_to(array: Array, spec: InputSpec) -> Array:
     """A copy in the model's type. Floats may be rounded to a narrower float; no other value may change."""
     if spec.dtype.kind in "OUS" and array.dtype.kind in "OUS":
         return array.astype(str).astype(object)

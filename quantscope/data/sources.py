@@ -51,6 +51,11 @@ def open_arrays(
 def open_unchecked(source: Source, inputs: Sequence[InputSpec], with_labels: bool = True) -> Dataset:
     """Without labels, as for calibration, a label table only selects files."""
     classes = read_classes(source.classes) if source.classes and with_labels and not source.text_labels else None
+    if (source.images or source.coco) and any(spec.is_stepped for spec in inputs):
+        raise InputError(
+            "With `model.state` a sample is a whole sequence, and an image is one step. Give the frames as `arrays`, "
+            "or from a `python` function that returns each clip as [steps, ...]."
+        )
     reader: Reader
     if source.coco:
         reader = CocoReader(source.coco, source.images, source.preprocess, inputs)

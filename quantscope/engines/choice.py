@@ -7,6 +7,7 @@ from functools import cached_property
 from quantscope.config.data import Source
 from quantscope.config.scheme import Scheme
 from quantscope.core import InputError, InputSpec, Shape
+from quantscope.core.state import State
 from quantscope.data import Dataset
 from quantscope.engines.base import Engine
 from quantscope.engines.tvm.engine import TvmEngine, check_options, find_obstacle
@@ -77,7 +78,9 @@ def require_tvm(network: Network) -> None:
         raise InputError(f"{obstacle}. Use `engine: onnxruntime` or `engine: auto`.")
 
 
-def input_shapes(inputs: Sequence[InputSpec], source: Source, samples: Dataset) -> Iterator[Mapping[str, Shape]]:
+def input_shapes(
+    inputs: Sequence[InputSpec], source: Source, samples: Dataset, state: State
+) -> Iterator[Mapping[str, Shape]]:
     """Each sample's; only the first one's where all must have the same."""
     shapes = [spec.shape for spec in inputs]
     fixed = all(shape is not None and all(isinstance(size, int) for size in shape[1:]) for shape in shapes)
@@ -85,4 +88,4 @@ def input_shapes(inputs: Sequence[InputSpec], source: Source, samples: Dataset) 
     is_stacked = not (source.python or isinstance(source.preprocess, str) or (source.arrays and source.arrays.is_dir()))
     fixed &= is_stacked or all(not shape or isinstance(shape[0], int) for shape in shapes)
     for position in range(1 if fixed else len(samples)):
-        yield {name: values.shape for name, values in samples[position].inputs.items()}
+        yield {name: values.shape for name, values in state.first(samples[position]).inputs.items()}

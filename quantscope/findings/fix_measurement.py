@@ -2,17 +2,20 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from itertools import islice
 from typing import Literal
 
 import numpy as np
 
 from quantscope.config.scheme import Scheme
-from quantscope.core import Array, InputError, left_out
+from quantscope.core import Array, Feed, InputError, Sample, left_out
+from quantscope.core.state import Values
 from quantscope.findings.scheme_evidence import Fix, MeasuredScheme
 from quantscope.model import OrtSession
+from quantscope.model.stepping import SampleSession, spread
 from quantscope.quant import lower_to_qdq
 from quantscope.runtime.shards import map_shards
 
@@ -27,6 +30,8 @@ _MOST_SLICES = 1024
 _MEDIAN_VALUES = 4096
 # However few were compared: on one sample, a few logits gain or lose 10 dB by chance.
 _FEWEST_SAMPLES = 16
+# A sequence is run whole, and measured on so many of its steps. A few long ones are evidence enough.
+_KEPT_STEPS, _RUN_STEPS = 64, 1024
 
 
 @dataclass(frozen=True)
@@ -86,11 +91,20 @@ class FixMeasurer:
         self._measured = measured
         self._watched = watched
         positions = range(min(count, max(measured.compared, _FEWEST_SAMPLES), len(measured.samples)))
+        if steps := measured.samples[0].steps:
+            positions = positions[: max(2, _RUN_STEPS // steps)]
         self.samples = [measured.samples[position] for position in dict.fromkeys((*measured.failing, *positions))]
         baseline = measured.baseline
-        session = OrtSession(baseline.network.graph.extract(baseline.names[name] for name in measured.ends))
-        outputs = [session.run(baseline.feed(sample.inputs)) for sample in self.samples]
-        self._expected = {name: [values[baseline.names[name]] for values in outputs] for name in measured.ends}
+        state = measured.network.state
+        names = {name: baseline.names[name] for name in (*measured.ends, *state.outputs)}
+        session = OrtSession(baseline.network.graph.extract(names.values()))
+
+        def run(feed: Feed) -> dict[str, Array]:
+            values = session.run(baseline.feed(feed))
+            return {ours: values[theirs] for ours, theirs in names.items()}
+
+        outputs = [one for sample in self.samples for one in _kept(sample, state.values(sample, run, measured.ends))]
+        self._expected = {name: [values[name] for values in outputs] for name in measured.ends}
         self._outcomes: dict[str, FixMeasurement | None] = {}
 
     def outcome(self, fixes: Sequence[Fix]) -> FixMeasurement | None:
@@ -108,16 +122,19 @@ class FixMeasurer:
             return None
         lowered = lower_to_qdq(plan)
         watched = {name: lowered.computed[name] for name in self._watched if name in lowered.computed}
-        session = OrtSession(lowered.graph.extract([*measured.ends, *watched.values()]))
+        session = SampleSession(lowered.graph, measured.network.state, [*measured.ends, *watched.values()])
 
         failed: set[str] = set()
 
-        def run(position: int) -> dict[str, Array]:
-            values = session.run(self.samples[position].inputs)
+        def checked(values: Values) -> Values:
             failed.update(name for name, held in watched.items() if not np.isfinite(values[held]).all())
             return {name: values[name] for name in measured.ends}
 
-        shards = map_shards(lambda positions: list(map(run, positions)), range(len(self.samples)))
+        def run(positions: range) -> list[Values]:
+            samples = (self.samples[position] for position in positions)
+            return [one for sample in samples for one in _kept(sample, map(checked, session.steps(sample)))]
+
+        shards = map_shards(run, range(len(self.samples)))
         results = [values for shard in shards for values in shard]
         figures: dict[View, Array] = {}
         for name, expected in self._expected.items():
@@ -125,6 +142,11 @@ class FixMeasurer:
                 name, expected, [values[name] for values in results], measured.network.mask_levels.get(name)
             )
         return FixMeasurement(figures, frozenset(failed))
+
+
+def _kept(sample: Sample, steps: Iterable[Values]) -> list[Values]:
+    kept = spread(sample, _KEPT_STEPS)
+    return list(islice(steps, kept.start, None, kept.step))
 
 
 def _figures(

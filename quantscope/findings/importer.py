@@ -7,6 +7,7 @@ from quantscope.core import Sample, listing
 from quantscope.engines.tvm.program import Recipe
 from quantscope.engines.tvm.tools.build_check import BuildCheck, describe
 from quantscope.model import Network
+from quantscope.model.stepping import float_steps
 from quantscope.quant import Plan
 from quantscope.results import Finding, Run
 from quantscope.targets.profile import Target
@@ -23,6 +24,7 @@ def with_importer_check(
     candidates = [name for name, findings in on_tvm.items() if any(one.severity == "error" for one in findings)]
     if not candidates:
         return dict(runs)
+    samples = float_steps(network, samples)
     count = len(samples)
     check = BuildCheck(Plan.in_fp32(network, target))
     result = check.run(Recipe(), samples)

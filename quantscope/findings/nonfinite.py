@@ -6,6 +6,7 @@ from itertools import islice
 
 import numpy as np
 
+from quantscope.core import Feed, Frame, Sample
 from quantscope.core.formats import FP16
 from quantscope.engines.onnxruntime import OnnxRuntimeEngine
 from quantscope.engines.watching import count_nonfinite
@@ -39,8 +40,13 @@ def failing_samples(measured: MeasuredScheme) -> tuple[int, ...]:
         return ()
 
     def fails(position: int) -> bool:
-        inputs = measured.samples[position].inputs
-        frame = measured.plan.in_baseline_units(engine.run(inputs, all_layers=False))
+        steps = measured.network.state.frames(measured.samples[position], run)
+        return any(holds_nonfinite(frame, step.inputs) for step, frame in steps)
+
+    def run(step: Sample) -> Frame:
+        return measured.plan.in_baseline_units(engine.run(step.inputs, all_layers=False))
+
+    def holds_nonfinite(frame: Frame, inputs: Feed) -> bool:
         counts = {name: count_nonfinite(tensor.codes) for name, tensor in frame.tensors.items()}
         counts = {name: count for name, count in counts.items() if count and name in measured.network.layer_of}
         return bool(measured.baseline.unexpected_nonfinite({**counts, **frame.nonfinite}, inputs))

@@ -11,7 +11,8 @@ from quantscope.compare.baseline import Baseline
 from quantscope.compare.comparison import RunStatistics
 from quantscope.config.scheme import Scheme
 from quantscope.core import Array, Sample
-from quantscope.model import Layer, Network, OrtSession, operators
+from quantscope.model import Layer, Network, operators
+from quantscope.model.stepping import SampleSession
 from quantscope.quant import Plan
 from quantscope.quant.distribution import Distribution
 from quantscope.results import FindingKind
@@ -61,10 +62,12 @@ class MeasuredScheme:
         """Each channel's largest finite magnitude in fp32, over the compared and the failing samples."""
         if not tensors:
             return {}
-        session, seen = OrtSession(network.graph.extract(tensors)), {name: Distribution() for name in tensors}
+        state, seen = network.state, {name: Distribution() for name in tensors}
+        session = SampleSession(network.graph, state, tensors)
         for position in (*self.failing, *range(self.compared)):
-            for name, values in session.run(self.samples[position].inputs).items():
-                seen[name].update(values, network.channel_axes[name])
+            for block in state.blocks(session.steps(self.samples[position])):
+                for name, values in block.items():
+                    seen[name].update(values, state.stacked_axis(network.channel_axes[name]))
         return {name: np.maximum(-values.channel_low, values.channel_high) for name, values in seen.items()}
 
     @cached_property

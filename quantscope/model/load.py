@@ -1,7 +1,7 @@
 """Loads a model and normalizes it, checking that it still computes what the file does."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -43,11 +43,22 @@ class Model:
     original_tensors: frozenset[str]
     # Pairs of graphs that must agree: before and after rewriting.
     rewrites: tuple[tuple[Graph, Graph], ...]
+    # From `model/expand/`: what it did, the inputs' values that it relied on, and the tensors that share a range.
+    notes: tuple[str, ...] = ()
+    fixed_inputs: Mapping[str, Array] = field(default_factory=dict)
+    tied_ranges: tuple[tuple[str, ...], ...] = ()
 
     def prepare(self, feed: Feed) -> dict[str, Array]:
         prepared = {}
         for declared, spec in zip(self.inputs, self.graph.inputs, strict=True):
+            if spec.name not in feed:  # a state, which no sample holds
+                continue
             values = feed[spec.name]
+            if (fixed := self.fixed_inputs.get(spec.name)) is not None and not np.all(values == fixed):
+                raise InputError(
+                    f"Input {spec.name!r} is {fixed.tolist()} in all of `data`, and the model's branches were chosen "
+                    "for that. Another sample has another value: add it to `data.eval`, or give it a config of its own."
+                )
             if self.recorded and declared.dtype.kind in "iu" and spec.dtype.kind == "f":
                 values = self.recorded.activations[spec.name].dequantize(values)
             prepared[spec.name] = np.asarray(values, spec.dtype)
@@ -66,7 +77,7 @@ class Model:
             results = self._outputs(after, feeds, given).values()
             for (sample, outputs), actual in zip(expected.items(), results, strict=True):
                 for name in outputs:
-                    if not _agree(outputs[name], actual[name]):
+                    if not agree(outputs[name], actual[name]):
                         raise EngineError(
                             f"{self.path}: after upgrading the opset and folding constants and BatchNorm, output "
                             f"{name!r} differs from the file's own on sample {sample}, so no figure would be right. "
@@ -184,7 +195,7 @@ def _with_shapes(inputs: tuple[InputSpec, ...], shapes: Mapping[str, Sequence[in
     return tuple(specs.values())
 
 
-def _agree(expected: Array, actual: Array) -> bool:
+def agree(expected: Array, actual: Array) -> bool:
     if not isinstance(expected, np.ndarray):
         raise InputError(
             "An output of the model is a sequence or a map. Export it with tensors as outputs (no ZipMap)."

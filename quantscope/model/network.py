@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from quantscope.core import Feed, InputError, Shape
+from quantscope.core.state import State
 from quantscope.model import operators
 from quantscope.model.activations import find_activations, find_data_dependent, value_inputs
 from quantscope.model.channels import find_channel_axes, find_second_axes
@@ -42,6 +43,9 @@ class Network:
     loose_macs: Mapping[Node, int]
     estimated_macs: tuple[str, ...]
     host: HostPart | None = None
+    state: State = field(default_factory=State)
+    # Groups of tensors that are one tensor at each step of an unrolled recurrence, and have one range.
+    tied_ranges: tuple[tuple[str, ...], ...] = ()
 
     @cached_property
     def layer_of(self) -> Mapping[str, Layer]:
@@ -104,6 +108,11 @@ class Network:
         read = {name for layer in self.layers for node in layer.nodes for name in value_inputs(node)}
         return frozenset(name for name in read - inner if self.dtypes.get(name) == np.dtype(np.float32))
 
+    @property
+    def scored_outputs(self) -> list[str]:
+        """The outputs with any state last, since metrics take the first."""
+        return sorted(self.graph.outputs, key=lambda name: name in self.state.outputs)
+
     def inner_tensors(self, layer: Layer) -> list[str]:
         return [name for node in layer.nodes[:-1] for name in node.writes if self.dtypes[name].kind == "f"]
 
@@ -152,7 +161,14 @@ def build_network(model: Model, target: Target, feed: Feed) -> Network:
         raise InputError(f"{model.path} has no float activations, so there is nothing to quantize. Use the fp32 model.")
     aliases = model.recorded.aliases if model.recorded else {}
     return Network(
-        graph, layers, shapes, dtypes, aliases, MaskClues.of(graph, arrays), *_float_macs(graph, layers, values)
+        graph,
+        layers,
+        shapes,
+        dtypes,
+        aliases,
+        MaskClues.of(graph, arrays),
+        *_float_macs(graph, layers, values),
+        tied_ranges=model.tied_ranges,
     )
 
 

@@ -57,10 +57,23 @@ def from_proto(
     large_constants: Mapping[str, Array] | None = None,
 ) -> Graph:
     """The graph of a model, with its Constant nodes as constants. Each node is its own source."""
-    constants = dict(large_constants or {}) | {tensor.name: read_tensor(tensor) for tensor in model.graph.initializer}
-    constants |= {sparse.values.name: _densify(sparse, read_tensor) for sparse in model.graph.sparse_initializer}
+    nodes, constants = read_body(model.graph, read_tensor)
+    constants = dict(large_constants or {}) | constants
+    inputs = tuple(_input_spec(value) for value in model.graph.input if value.name not in constants)
+    outputs = tuple(dict.fromkeys(value.name for value in model.graph.output))
+    opsets = {_domain(opset.domain): opset.version for opset in model.opset_import}
+    ordered = _execution_order(nodes, {*constants, *(spec.name for spec in inputs)}, outputs)
+    return Graph(ordered, inputs, outputs, constants, opsets, read_module_paths(model.graph.node))
+
+
+def read_body(
+    graph: onnx.GraphProto, read_tensor: Callable[[onnx.TensorProto], Array] = numpy_helper.to_array
+) -> tuple[list[Node], dict[str, Array]]:
+    """The nodes and constants of a model's graph, or of an If's or a Loop's."""
+    constants = {tensor.name: read_tensor(tensor) for tensor in graph.initializer}
+    constants |= {sparse.values.name: _densify(sparse, read_tensor) for sparse in graph.sparse_initializer}
     nodes = []
-    for node in model.graph.node:
+    for node in graph.node:
         domain = _domain(node.domain)
         if node.op_type == "Constant" and not domain and node.attribute and node.attribute[0].name == "value":
             constants[node.output[0]] = read_tensor(node.attribute[0].t)
@@ -71,11 +84,7 @@ def from_proto(
             }
             sources = ((node.name, node.op_type),)
             nodes.append(Node(node.op_type, tuple(node.input), tuple(node.output), attributes, domain, sources))
-    inputs = tuple(_input_spec(value) for value in model.graph.input if value.name not in constants)
-    outputs = tuple(dict.fromkeys(value.name for value in model.graph.output))
-    opsets = {_domain(opset.domain): opset.version for opset in model.opset_import}
-    ordered = _execution_order(nodes, {*constants, *(spec.name for spec in inputs)}, outputs)
-    return Graph(ordered, inputs, outputs, constants, opsets, read_module_paths(model.graph.node))
+    return nodes, constants
 
 
 def _domain(name: str) -> str:

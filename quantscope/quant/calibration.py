@@ -2,12 +2,14 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TypeAlias, cast
 
 import numpy as np
 
 from quantscope.core import Array, Feed, Sample, merge_by_key
-from quantscope.model import Network, OrtSession, blaming
+from quantscope.model import Network, blaming
+from quantscope.model.stepping import SampleSession
 from quantscope.quant.distribution import Distribution, Histogram
 from quantscope.quant.moments import Moments
 from quantscope.runtime.cache_entry import entry_of
@@ -25,6 +27,16 @@ class Observations:
 
     distributions: Distributions = field(default_factory=dict)
     moments: Mapping[tuple[str, int | None], Moments] = field(default_factory=dict)
+
+    def pooled(self, groups: Collection[Collection[str]]) -> "Observations":
+        """With one distribution for all tensors of a group, and so one range."""
+        distributions = dict(self.distributions)
+        for names in ([name for name in group if name in distributions] for group in groups):
+            total = Distribution(Histogram() if all(distributions[name].histogram for name in names) else None)
+            for name in names:
+                total.merge(distributions[name])
+            distributions |= dict.fromkeys(names, total)
+        return replace(self, distributions=distributions)
 
     def scaled(self, factors: Mapping[str, Array]) -> "Observations":
         """What would be seen with some tensors multiplied by a factor a channel. Their histograms do not follow."""
@@ -52,13 +64,13 @@ def observe(
 
     `floors` are the lowest values that some of the model's inputs can hold.
     """
-    graph, axes = network.graph.extract(tensors), network.channel_axes
+    graph, axes = network.graph.extract((*tensors, *network.state.outputs)), network.channel_axes
     summed = [(layer.nodes[0].inputs[0], axis) for layer in network.layers if (axis := network.input_axis(layer)) >= 0]
     wanted = [key for key in (*((name, axes[name]) for name in tensors), *summed) if moments and key[0] in tensors]
     entry = entry_of(samples).given(graph, axes, sorted(histograms), wanted, floors)
     if cached := entry.load():
-        return cast(Observations, cached)
-    session = OrtSession(graph)
+        return cast(Observations, cached).pooled(network.tied_ranges)
+    state, session = network.state, SampleSession(graph, network.state, tensors)
 
     def empty() -> Observations:
         distributions = {name: Distribution(Histogram() if name in histograms else None) for name in tensors}
@@ -68,11 +80,11 @@ def observe(
         shard = empty()
         for sample in (samples[position] for position in positions):
             with blaming(sample):
-                values = session.run(floored(sample.inputs, floors or {}))
-            for name, distribution in shard.distributions.items():
-                distribution.update(values[name], axes[name])
-            for (name, axis), sums in shard.moments.items():
-                sums.update(values[name], axis)
+                for values in state.blocks(session.steps(sample, partial(floored, floors=floors or {}))):
+                    for name, distribution in shard.distributions.items():
+                        distribution.update(values[name], state.stacked_axis(axes[name]))
+                    for (name, axis), sums in shard.moments.items():
+                        sums.update(values[name], state.stacked_axis(axis))
         return shard
 
     total = empty()
@@ -80,7 +92,7 @@ def observe(
         merge_by_key(total.distributions, shard.distributions)
         merge_by_key(total.moments, shard.moments)
     entry.save(total)
-    return total
+    return total.pooled(network.tied_ranges)
 
 
 def floored(feed: Feed, floors: Mapping[str, float]) -> Feed:

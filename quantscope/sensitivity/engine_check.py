@@ -3,18 +3,19 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from quantscope.core import Array, Sample, decibels, quoted
 from quantscope.engines.base import Engine
 from quantscope.engines.onnxruntime import OnnxRuntimeEngine
-from quantscope.model import OrtSession, blaming
+from quantscope.model import blaming
+from quantscope.model.stepping import SampleSession
 from quantscope.quant import Plan
 from quantscope.results.tuning import EngineCheck
 from quantscope.runtime.shards import map_samples
-from quantscope.sensitivity.output_noise import OutputNoise, engine_noise, frame_noise
+from quantscope.sensitivity.output_noise import OutputNoise, engine_frame, engine_noise, frame_noise
 
 # A gap counts from the first, if the samples agree on it, and from the second even if one sample makes it.
 _LEAST_GAP_DB = 1.0
@@ -22,7 +23,7 @@ _PLAIN_GAP_DB = 6.0
 _STANDARD_ERRORS = 3.0
 # Above 120 dB, the order of float32 sums decides.
 _FLOOR = 1e-12
-_TRACED_SAMPLES = 4
+_TRACED_SAMPLES, _TRACED_STEPS = 4, 64
 
 
 @dataclass(frozen=True)
@@ -48,12 +49,12 @@ class WholeModel:
 def run_whole_model(
     engine: Engine, plan: Plan, output_noise: OutputNoise, samples: Sequence[Sample], label: str | None
 ) -> WholeModel:
-    baseline = OrtSession(output_noise.network.graph.extract(output_noise.tensors))
+    baseline = SampleSession(output_noise.network.graph, output_noise.network.state, output_noise.tensors)
 
     def run_sample(position: int) -> tuple[Array, Array, Mapping[str, int]]:
         sample = samples[position]
         with blaming(sample):
-            reference = baseline.run(sample.inputs)
+            reference = baseline.whole(sample)
         noise, _, overflows = engine_noise(engine, plan, output_noise, sample, reference)
         return output_noise.signal(reference), noise, overflows
 
@@ -118,14 +119,15 @@ def _first_departure(engine: Engine, plan: Plan, output_noise: OutputNoise, samp
     """The first layer whose error is plainly another than in the simulation; failing that, noticeably so."""
     network = output_noise.network
     each = [OutputNoise(network, (name,), {}) for name in network.layer_of if name in plan.encodings]
-    baseline = OrtSession(network.graph.extract(network.layer_of))
+    baseline = SampleSession(network.graph, network.state, network.layer_of)
     signal, noise = np.zeros(len(each)), np.zeros((2, len(each)))
     with closing(OnnxRuntimeEngine(plan)) as simulation:
         for sample in samples:
-            reference = baseline.run(sample.inputs)
+            sample = replace(sample, steps=sample.steps and min(sample.steps, _TRACED_STEPS))
+            reference = baseline.whole(sample)
             signal += [one.signal(reference)[0] for one in each]
             for sums, runner in zip(noise, (simulation, engine), strict=True):
-                frame = plan.in_baseline_units(runner.run(sample.inputs, all_layers=True))
+                frame = engine_frame(runner, plan, sample, [one.tensors[0] for one in each])
                 sums += [frame_noise(frame, one, reference)[0] for one in each]
     gaps = [_gap_db(*pair) for pair in (noise / np.where(signal > 0, signal, 1)).T]
     for least in (_PLAIN_GAP_DB, _LEAST_GAP_DB):

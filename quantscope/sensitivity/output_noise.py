@@ -1,6 +1,6 @@
 """Signal and noise powers of a model's outputs, one sample at a time, as vectors that can be added."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -43,7 +43,8 @@ def substitution_warnings(network: Network) -> list[str]:
 class OutputNoise:
     """The layout of noise vectors: one entry for each of `tensors`, and then one for each of the `channels`.
 
-    `channels` gives their number for a tensor and an axis. A scalar's axis is None.
+    `channels` gives their number for a tensor and an axis. A scalar's axis is None. A streaming model's tensors
+    hold all steps of a sample, on a further first axis.
     """
 
     network: Network
@@ -79,7 +80,8 @@ class OutputNoise:
             kept = terms[name] if excluded is None else np.where(excluded, 0.0, terms[name])
             totals.append(kept.sum())
             for axis in (axis for tensor, axis in self.channels if tensor == name):
-                sums = np.ravel(kept.sum(axis=tuple(other for other in range(kept.ndim) if other != axis)))
+                own = self.network.state.stacked_axis(axis)
+                sums = np.ravel(kept.sum(axis=tuple(other for other in range(kept.ndim) if other != own)))
                 by_channel.append(np.pad(sums, (0, self.channels[name, axis] - len(sums))))
         return np.concatenate([totals, *by_channel])
 
@@ -89,11 +91,17 @@ def engine_noise(
 ) -> tuple[Array, dict[str, Array], Mapping[str, int]]:
     """One sample's noise vector, the model's outputs, and the overflows by layer."""
     outputs = plan.network.graph.outputs
-    frame = plan.in_baseline_units(
-        engine.run(sample.inputs, all_layers=not set(outputs).issuperset(output_noise.tensors))
-    )
+    frame = engine_frame(engine, plan, sample, {*outputs, *output_noise.tensors})
     values = {name: frame.tensors[name].as_operand() for name in outputs}
     return frame_noise(frame, output_noise, reference), values, frame.overflows
+
+
+def engine_frame(engine: Engine, plan: Plan, sample: Sample, tensors: Collection[str]) -> Frame:
+    """In the baseline's units, and over the whole of a sequence."""
+    all_layers = not set(plan.network.graph.outputs).issuperset(tensors)
+    return plan.network.state.whole_frame(
+        sample, lambda step: plan.in_baseline_units(engine.run(step.inputs, all_layers)), tensors
+    )
 
 
 def frame_noise(frame: Frame, output_noise: OutputNoise, reference: Mapping[str, Array]) -> Array:

@@ -12,8 +12,8 @@ from quantscope.model import blaming
 from quantscope.quant import Plan
 from quantscope.runtime.shards import map_samples
 from quantscope.sensitivity.output_noise import OutputNoise
-from quantscope.sensitivity.probes import LoadedProbe, Probe
-from quantscope.sensitivity.stepwise import Stepwise
+from quantscope.sensitivity.probers import FedBackProber, ProbeRun, StepwiseProber
+from quantscope.sensitivity.probes import Probe
 
 # A sample with this many times the mean error is hard.
 _HARD = 3.0
@@ -88,8 +88,7 @@ class ProbeRunner:
 
     def __init__(self, plan: Plan, output_noise: OutputNoise, samples: Sequence[Sample], progress: bool) -> None:
         self.network = plan.network
-        self._plan = plan
-        self._stepwise = Stepwise(plan.network, output_noise.tensors)
+        self._prober = (FedBackProber if plan.network.state else StepwiseProber)(plan, output_noise.tensors)
         self._output_noise = output_noise
         self._samples = samples
         self._progress = progress
@@ -103,13 +102,13 @@ class ProbeRunner:
         undecided: Callable[[dict[Probe, Estimate]], Collection[Probe]],
     ) -> dict[Probe, Estimate]:
         """Run on more and more ordinary samples, as `counts` says. After each round, only `undecided` probes go on."""
-        loaded: dict[Probe, LoadedProbe] = {}
+        loaded: dict[Probe, ProbeRun] = {}
         estimates: dict[Probe, Estimate] = {}
         running = list(probes)
         for count in sorted({min(count, len(strata.ordinary)) for count in counts}):
             positions = strata.first(count)
             due = [probe for probe in running if not self._results[probe].keys() >= set(positions)]
-            loaded = {probe: loaded.get(probe) or LoadedProbe(probe, self._stepwise, self._plan) for probe in due}
+            loaded = {probe: loaded.get(probe) or self._prober.load(probe) for probe in due}
             self._run(loaded, positions)
             for probe in running:
                 estimates[probe] = Estimate(np.array([self._results[probe][one] for one in positions]), strata)
@@ -117,24 +116,24 @@ class ProbeRunner:
             running = [probe for probe in running if probe in going_on and not estimates[probe].is_broken]
         return estimates
 
-    def _run(self, loaded: dict[Probe, LoadedProbe], positions: Sequence[int]) -> None:
+    def _run(self, loaded: dict[Probe, ProbeRun], positions: Sequence[int]) -> None:
         due = {one: [probe for probe in loaded if one not in self._results[probe]] for one in positions}
         positions = [one for one in positions if due[one]]
 
         def run_sample(position: int) -> list[Array]:
             sample = self._samples[position]
             with blaming(sample):
-                values = self._stepwise.run(sample.inputs)
-            return [self._noise(loaded[probe], values) for probe in due[position]]
+                values = self._prober.reference(sample)
+            return [self._noise(loaded[probe], sample, values) for probe in due[position]]
 
         label = f"running {len(loaded)} probes" if self._progress else None
         for position, noises in zip(positions, map_samples(run_sample, positions, label, portable=True), strict=True):
             for probe, noise in zip(due[position], noises, strict=True):
                 self._results[probe][position] = noise
 
-    def _noise(self, probe: LoadedProbe, values: dict[str, Array]) -> Array:
+    def _noise(self, probe: ProbeRun, sample: Sample, values: dict[str, Array]) -> Array:
         try:
-            return self._output_noise.noise(values, probe.run(values))
+            return self._output_noise.noise(values, probe(sample, values))
         except EngineError as error:
             raise EngineError(f"The float model no longer runs once a layer is quantized: {error}") from error
 

@@ -74,7 +74,8 @@ def noise_and_goal(
     for name in tensors:
         first = network.channel_axes.get(name)
         for axis in (first, network.second_axes.get(name, first)):
-            channels[name, axis] = 1 if axis is None else max(one[name].shape[axis] for one in references)
+            own = network.state.stacked_axis(axis)
+            channels[name, axis] = 1 if own is None else max(one[name].shape[own] for one in references)
     output_noise = OutputNoise(network, tensors, channels)
     nonzero = sum((output_noise.nonzero(reference) for reference in references), np.zeros(output_noise.size))
     is_whole = np.arange(output_noise.size) < len(tensors)

@@ -124,14 +124,14 @@ def _references(task: TuningTask, samples: Sequence[Sample]) -> list[Tensors]:
             raise InputError(f"The baseline has no tensor {missing[0]!r}. Make the fp32 model the config's `model`.")
 
         def run(position: int) -> Tensors:
-            values = baseline.run(samples[position], all_layers=len(names) > len(outputs))
-            return {name: values[name] for name in names}
+            steps = baseline.steps(samples[position], all_layers=len(names) > len(outputs))
+            return baseline.model.state.whole({name: values[name] for name in names} for _, values in steps)
 
         return map_samples(run, range(len(samples)))
 
 
 def _agreement(task: TuningTask, dataset: Dataset) -> AgreementScore:
-    scorer = Scorer(["agreement"], task.postprocess, dataset, task.loaded.network.graph.outputs)
+    scorer = Scorer(["agreement"], task.postprocess, dataset, task.loaded.network.scored_outputs)
 
     def agrees(outputs: Tensors, reference: Tensors, sample: Sample) -> float:
         predicted, expected = (scorer.predict(sample.without_repeats(one), sample) for one in (outputs, reference))

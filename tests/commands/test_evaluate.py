@@ -130,10 +130,10 @@ def test_samples_of_different_lengths(tmp_path):
     assert manifest["tensors"][-1]["shape"] == [1, -1, -1]
 
 
-def test_an_lstm_is_listed_as_float_and_costs_as_float(tmp_path):
-    text = "g (float[1, 1, 4] x) => (y) { [memory] y = LSTM<hidden_size = 2>(x, w, r) }"
-    run = run_scheme(save_model(tmp_path, text, w=normal(1, 8, 4), r=normal(1, 8, 2)), {"x": normal(5, 1, 4)})
-    assert [(node.name, node.op) for node in run.float_nodes] == [("memory", "LSTM")]
+def test_an_einsum_is_listed_as_float_and_costs_as_float(tmp_path):
+    text = 'g (float[1, 1, 4] x) => (y) { [mix] y = Einsum<equation = "bti,oi->bto">(x, w) }'
+    run = run_scheme(save_model(tmp_path, text, w=normal(8, 4)), {"x": normal(5, 1, 4)})
+    assert [(node.name, node.op) for node in run.float_nodes] == [("mix", "Einsum")]
     assert (run.layers[1].arithmetic, run.layers[1].dtype, run.int8_mac_share) == ("float", "int8", 0)
 
 

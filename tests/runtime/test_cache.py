@@ -40,7 +40,7 @@ def work(monkeypatch):
 
     counted(OnnxRuntimeEngine, "run", "scheme")
     counted(Baseline, "run", "baseline")
-    counted(calibration, "OrtSession", "calibration")
+    counted(calibration, "SampleSession", "calibration")
     return done
 
 

@@ -21,8 +21,9 @@ def objection(run):
 
 
 def recurrent(folder, width):
-    """5 steps of 48 MACs in the LSTM, and of 2 x `width` after it."""
-    text = """g (float[5, 1, 4] x) => (y) { [memory] h = LSTM<hidden_size = 2>(x, w, r) [head] y = MatMul(h, v) }"""
+    """5 steps of 48 MACs in the LSTM, and of 2 x `width` after it. Its activation keeps it from being unrolled."""
+    text = """g (float[5, 1, 4] x) => (y) { [memory] h = LSTM<hidden_size = 2, activations = ["Sigmoid", "Affine",
+        "Tanh"], activation_alpha = [1.0], activation_beta = [0.0]>(x, w, r) [head] y = MatMul(h, v) }"""
     return save_model(folder, text, w=normal(1, 8, 4), r=normal(1, 8, 2), v=normal(2, width))
 
 

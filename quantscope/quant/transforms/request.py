@@ -33,7 +33,7 @@ class Rescaling:
         equalize, smooth = (_strengths(settings, key) for key in ("equalize", "smooth"))
         if not equalize and not smooth:
             return None
-        fixed: set[str] = set()
+        fixed = {name for names in network.tied_ranges for name in names}  # their steps share one set of weights
         for layer in network.layers:
             if settings[layer.name].precision is None:
                 fixed.update(layer.inputs, layer.outputs)

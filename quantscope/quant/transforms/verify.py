@@ -7,6 +7,7 @@ import numpy as np
 
 from quantscope.core import EXACT_DB, Array, InputError, Powers, Sample, along, left_out
 from quantscope.model import Network, OrtSession, blaming
+from quantscope.model.stepping import float_steps
 from quantscope.quant.calibration import floored
 
 # Rescaling changes float32 roundings, which leaves 100 dB or more; a wrong rewrite leaves far less.
@@ -38,7 +39,7 @@ def least_agreement(
     original, transformed = (OrtSession(network.graph.extract(names), optimize=False) for network in (before, after))
     powers: dict[str, Powers] = defaultdict(Powers)
     weights: dict[str, Powers] = defaultdict(Powers)
-    for sample in samples:
+    for sample in float_steps(before, samples):
         with blaming(sample):
             expected = original.run(sample.inputs)
         for name, values in transformed.run(floored(sample.inputs, floors or {})).items():

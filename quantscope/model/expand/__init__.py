@@ -1,0 +1,1 @@
+"""Writes control flow, recurrent layers and fused operators as plain nodes, so that a scheme reaches inside them."""
