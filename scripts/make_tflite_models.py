@@ -79,6 +79,20 @@ def operators():
     return model
 
 
+def functions():
+    """Those with a kernel of their own in 16 bits."""
+
+    def model(x):
+        p = tf.abs(x) + 0.3
+        return [
+            *(tf.nn.leaky_relu(x, 0.13), tf.reduce_sum(x, 2), tf.image.resize(x, [31, 14])),
+            *(tf.sqrt(p), tf.math.rsqrt(p), tf.math.log(p), tf.exp(x), tf.nn.gelu(x), tf.nn.gelu(p - 1, True)),
+        ]
+
+    model.input_shape = (None, 9, 7, 8)
+    return model
+
+
 def spectrum():
     def model(x):
         return tf.abs(tf.signal.rfft(x))
@@ -92,6 +106,7 @@ FORMS = {
     detector: ("float", "int8", "16x8"),
     audio: ("float", "dynamic", "int8"),
     operators: ("float", "int8"),
+    functions: ("16x8",),
     spectrum: ("float",),
 }
 

@@ -8,7 +8,7 @@ from functools import cached_property
 from quantscope.core import FP32, Array, Feed, Tensor
 from quantscope.model import OrtSession, Segment
 from quantscope.quant.integer.layers import is_integer_layer
-from quantscope.quant.integer.reference import recode, run_layer
+from quantscope.quant.integer.reference import recode, rounded, run_layer
 from quantscope.quant.plan import LayerPlan, Plan
 from quantscope.quant.qdq import lower_to_qdq
 from quantscope.targets.arithmetic import Arithmetic
@@ -45,8 +45,9 @@ class LayerExecutor:
         if self.is_integer:
             return run_layer(self.plan, self.planned.layer.name, operands, arithmetic).tensors
         results, arithmetic = self.in_float(self.real(operands)), self.plan.target.arithmetic
+        is_input = not self.planned.layer.nodes  # which the host rounds
         return {
-            name: recode(Tensor.plain(results[name]), encoding, arithmetic)
+            name: rounded(results[name], encoding, Arithmetic() if is_input else arithmetic)
             for name, encoding in self.planned.outputs.items()
         }
 

@@ -9,7 +9,22 @@ from quantscope.config.section import Integer, Section
 # `single` is what LiteRT and TOSA call `half_up`. `truncate` drops the low bits, so it rounds down.
 Rounding = Literal["half_even", "half_up", "single", "half_away", "double", "truncate"]
 Operator = Literal["Conv", "ConvTranspose", "Gemm", "MatMul", "Add", "Mul", "Pool", "Requantize"]
-Function = Literal["Softmax", "Sigmoid", "Tanh", "HardSwish"]
+Function = Literal[
+    "Softmax",
+    "Sigmoid",
+    "Tanh",
+    "HardSwish",
+    "LeakyRelu",
+    "PRelu",
+    "ReduceSum",
+    "Resize",
+    "SquaredDifference",
+    "Sqrt",
+    "Rsqrt",
+    "Exp",
+    "Log",
+    "Gelu",
+]
 Routine = Literal["table", "fixed_point", "fixed_point_float32"]
 Average = Literal["rescale", "divide", "divide_multiplier", "reciprocal"]
 
@@ -32,6 +47,7 @@ class Datapath(Section):
     before it sums and rescales again. Without, it rounds only once.
     With `conversion_bits`, a change of scale alone has a factor with that many fraction bits, where that can hold it.
     `functions` names the integer routine of each function that has one; the others are computed in float.
+    `float_rounding` settles the ties when a layer's float result becomes codes. Without it they go to even.
     """
 
     accumulator_bits: Annotated[Integer, Field(ge=16, le=64)] = 64
@@ -41,18 +57,23 @@ class Datapath(Section):
     add_shift: Annotated[Integer, Field(ge=0, le=24)] | None = None
     conversion_bits: Annotated[Integer, Field(ge=2, le=15)] | None = None
     functions: dict[Function, Routine] = Field(default_factory=dict)
+    float_rounding: Literal["half_away"] | None = None
 
     @field_validator("functions")
     @classmethod
     def _check_routines(cls, functions: dict[Function, Routine]) -> dict[Function, Routine]:
         if functions.get("Softmax") == "table":
             raise ValueError("Softmax reads a whole row, so it has no table; use fixed_point")
+        for name, routine in functions.items():
+            if routine == "table" and name not in ("Sigmoid", "Tanh", "HardSwish"):
+                raise ValueError(f"{name} has no table; use fixed_point")
         return functions
 
     @model_serializer(mode="wrap")
     def _without_unused(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
         """Plan hashes in stored reports cover the dump, so a newer key is in it only where it is used."""
-        return {key: value for key, value in dump(self).items() if value or key not in ("conversion_bits", "functions")}
+        newer = ("conversion_bits", "functions", "float_rounding")
+        return {key: value for key, value in dump(self).items() if value or key not in newer}
 
     def rounding_of(self, operator: Operator) -> Rounding:
         return self.operators.get(operator, OperatorRule()).rounding or self.rounding

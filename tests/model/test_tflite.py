@@ -2,15 +2,18 @@
 
 from pathlib import Path
 
+import flatbuffers
 import numpy as np
 import onnx
 import pytest
+from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
+from flatbuffers import flexbuffers
 from tiny import config_for, normal, rows_of, sqnr
 
 import quantscope
 from quantscope.core import InputError, Tensor
-from quantscope.model import build_network, load_model
+from quantscope.model import OrtSession, build_network, load_model
 from quantscope.model.proto import to_proto
 from quantscope.quant import Plan
 from quantscope.quant.executor import LayerExecutor
@@ -53,7 +56,9 @@ def evaluated(folder, model, x, schemes=AS_IT_IS, **keys):
     return quantscope.evaluate(config | {"model": str(model)})
 
 
-@pytest.mark.parametrize("path", sorted(set(FILES.iterdir()) - {file("spectrum_float")}), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", sorted(set(FILES.iterdir()) - {file("spectrum_float"), file("functions_16x8")}), ids=lambda path: path.stem
+)
 def test_every_layer_gives_litert_s_tensor_from_litert_s_inputs(path):
     model, target = load_model(path), load_target("litert")
     (spec,) = model.inputs
@@ -130,6 +135,50 @@ def test_a_float_file_is_quantized_as_the_converter_does_it(tmp_path):
     run = evaluated(tmp_path, file("audio_float"), x, {"int8": {"precision": "int8"}}).runs["int8"]
     expected = sqnr(*(outputs_on_litert(file(f"audio_{form}"), x) for form in ("float", "int8")))
     assert run.outputs[0].sqnr_db == pytest.approx(expected, abs=1)
+
+
+def ssd_tail(folder, **options):
+    """The converter writes this operator only for the Object Detection API's models, so it is put together here."""
+    anchors = np.random.default_rng(0).uniform(0.2, 0.6, (30, 4)).astype(np.float32)
+    shapes = {"x": [1, 30, 8], "offsets": [1, 30, 4], "logits": [1, 30, 4], "anchors": [30, 4], "axis": []}
+    shapes |= {"boxes": [], "classes": [], "scores": [], "count": []}
+    buffers = {"anchors": anchors, "axis": np.int32([2])}
+    tensors = [
+        schema.TensorT(shape, 2 * (name == "axis"), [*buffers, name].index(name) + 1 if name in buffers else 0, name)
+        for name, shape in shapes.items()
+    ]
+    options |= {"max_detections": 8, "max_classes_per_detection": 1, "num_classes": 3, "nms_iou_threshold": 0.4}
+    options |= {"y_scale": 10.0, "x_scale": 8.0, "h_scale": 5.0, "w_scale": 4.0, "detections_per_class": 4}
+    operators = [
+        schema.OperatorT(0, [4, 0], [1, 2], schema.BuiltinOptions.SplitOptions, schema.SplitOptionsT(2)),
+        schema.OperatorT(1, [1, 2, 3], [5, 6, 7, 8], customOptions=list(flexbuffers.Dumps(options))),
+    ]
+    split, custom = schema.BuiltinOperator.SPLIT, schema.BuiltinOperator.CUSTOM
+    codes = [
+        schema.OperatorCodeT(split, None, 1, split),
+        schema.OperatorCodeT(custom, "TFLite_Detection_PostProcess", 1, custom),
+    ]
+    model = schema.ModelT(3, codes, [schema.SubGraphT(tensors, [0], [5, 6, 7, 8], operators)])
+    model.buffers = [schema.BufferT(), *(schema.BufferT(list(one.tobytes())) for one in buffers.values())]
+    builder = flatbuffers.Builder()
+    builder.Finish(model.Pack(builder), b"TFL3")
+    (folder / "ssd.tflite").write_bytes(builder.Output())
+    return folder / "ssd.tflite"
+
+
+@pytest.mark.parametrize("least", [0.5, 1.5])
+@pytest.mark.parametrize("by_class", [False, True])
+def test_the_detection_postprocess(tmp_path, by_class, least):
+    path, x = ssd_tail(tmp_path, use_regular_nms=by_class, nms_score_threshold=least), normal(1, 30, 8)
+    x[..., 4:] = np.rint(x[..., 4:] * 2) / 2  # scores that were codes tie, with each other and with the threshold
+    runtime, ours = on_litert(path, x), OrtSession(load_model(path).graph).run({"x": x})
+    theirs = {one["name"]: runtime.get_tensor(one["index"]) for one in runtime.get_output_details()}
+    count = int(theirs.pop("count")[0])
+    assert ours["count"] == count > 1
+    for name, values in theirs.items():
+        np.testing.assert_allclose(ours[name][:, :count], values[:, :count], atol=1e-6, err_msg=name)
+    run = evaluated(tmp_path, path, x, {"fp32": {"precision": "fp32"}}, baseline=str(path)).runs["fp32"]
+    assert [row.status for row in run.outputs] == ["data_dependent"] * 4
 
 
 def test_other_operators_are_refused_by_name():

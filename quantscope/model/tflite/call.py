@@ -16,6 +16,7 @@ class Call:
     operator: FileOperator
     graph: GraphBuilder
     channels_first: bool = False
+    is_one_layer: bool = True
 
     def has(self, position: int) -> bool:
         return position < len(self.operator.inputs) and self.operator.inputs[position] is not None

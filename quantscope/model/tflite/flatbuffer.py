@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 import tflite
+from flatbuffers import flexbuffers
 
 from quantscope.core import Array, Encoding, InputError, InputSpec, Shape
 
+POSTPROCESS = "TFLite_Detection_PostProcess"
 _DTYPES = ("FLOAT32", "FLOAT16", "INT8", "UINT8", "INT16", "INT32", "INT64", "BOOL")
 _ENUM_OPTIONS = {
     "FusedActivationFunction": tflite.ActivationFunctionType,
@@ -93,7 +95,7 @@ def _graph(model: Any, content: bytes) -> FileGraph:
             kinds[operator.OpcodeIndex()],
             tuple(None if index == -1 else tensors[index] for index in _vector(operator, "Inputs")),
             tuple(tensors[index] for index in _vector(operator, "Outputs")),
-            _options(operator),
+            _options(operator, kinds[operator.OpcodeIndex()]),
         )
         for operator in map(main.Operators, range(main.OperatorsLength()))
     )
@@ -107,7 +109,9 @@ def _kind(code: Any) -> str:
     return str(code.CustomCode().decode()) if name == "CUSTOM" else name
 
 
-def _options(operator: Any) -> dict[str, Any]:
+def _options(operator: Any, kind: str) -> dict[str, Any]:
+    if kind == POSTPROCESS:  # other custom operators have options in forms of their own
+        return dict(flexbuffers.Loads(bytes(_vector(operator, "CustomOptions"))))
     table, name = operator.BuiltinOptions(), _names(tflite.BuiltinOptions).get(operator.BuiltinOptionsType(), "NONE")
     if table is None or name == "NONE":
         return {}

@@ -13,12 +13,13 @@ from quantscope.model.recorded import Recorded
 from quantscope.model.stand_in import unsized_inputs
 from quantscope.model.tflite.builder import OPSETS, GraphBuilder, UnreadForm
 from quantscope.model.tflite.call import Call
-from quantscope.model.tflite.flatbuffer import FileGraph, FileOperator, FileTensor, damaged, parse
+from quantscope.model.tflite.detection import postprocess
+from quantscope.model.tflite.flatbuffer import POSTPROCESS, FileGraph, FileOperator, FileTensor, damaged, parse
 from quantscope.model.tflite.functions import FUNCTIONS, activated
 from quantscope.model.tflite.moves import MOVES
 from quantscope.model.tflite.products import PRODUCTS
 
-TRANSLATIONS = PRODUCTS | FUNCTIONS | MOVES
+TRANSLATIONS = PRODUCTS | FUNCTIONS | MOVES | {POSTPROCESS: postprocess}
 # Besides those that only move data, these kernels pay no attention to scales.
 _JOINS_CODES = ("MAXIMUM", "MINIMUM")
 _COPIES_CODES = (*_JOINS_CODES, "AVERAGE_POOL_2D", "RESIZE_BILINEAR", "PADV2", "TOPK_V2")
@@ -108,7 +109,7 @@ class _Translator:
         made = {name for node in graph.nodes[start:] if not node.sources for name in node.outputs}
         results = [name if name in made or name in graph.constants else graph.add("Identity", name) for name in results]
         outputs = dict(zip(results, operator.outputs, strict=True))
-        computes = self._name_nodes(start, outputs)
+        computes = self._name_nodes(start, outputs, call.is_one_layer)
         source = next((one.encoding for one in operator.inputs if one and one.encoding), None)
         copies_codes = operator.kind in _COPIES_CODES or not (computes or operator.kind == "QUANTIZE")
         if operator.kind in _JOINS_CODES and len({one and one.encoding for one in operator.inputs}) > 1:
@@ -122,11 +123,11 @@ class _Translator:
             )
             self._keep(call, tensor, name, is_in_range)
 
-    def _name_nodes(self, start: int, outputs: Mapping[str, FileTensor]) -> bool:
+    def _name_nodes(self, start: int, outputs: Mapping[str, FileTensor], is_one_layer: bool) -> bool:
         """Whether the operator's nodes compute. Those that only move data keep their codes, in layers of their own."""
         graph = self.graph
         own = {at: graph.nodes[at] for at in range(start, len(graph.nodes)) if not graph.nodes[at].sources}
-        computing = [at for at, node in own.items() if not graph.only_moves(node)]
+        computing = [at for at, node in own.items() if is_one_layer and not graph.only_moves(node)]
         for at, node in own.items():
             if at in computing:
                 self.inner.update(node.outputs)

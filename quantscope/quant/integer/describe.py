@@ -8,15 +8,15 @@ import numpy as np
 
 from quantscope.core import Array, Encoding, Shape
 from quantscope.model import Node, operators
-from quantscope.quant.integer import terms
+from quantscope.quant.integer import kernels, terms
 from quantscope.quant.integer.functions import function, routine_of
 from quantscope.quant.integer.layers import AVERAGES, CLAMPS
-from quantscope.quant.integer.rescale import Accumulator
+from quantscope.quant.integer.rescale import Accumulator, Rescale
 from quantscope.quant.integer.sums import added, averaged, converted, datapath_rescale, on_grid
 from quantscope.quant.integer.terms import Clamped, Codes, Constant, LayerOutput, Rescaled, Term
 from quantscope.quant.integer.window import Window, average_counts, untransposed
 from quantscope.quant.plan import LayerPlan
-from quantscope.targets.arithmetic import Arithmetic, Datapath, Operator
+from quantscope.targets.arithmetic import Arithmetic, Datapath, Function, Operator
 
 
 def describe(
@@ -61,6 +61,8 @@ class _Describer:
     def _term(self, name: str, output: Encoding) -> Term:
         """The layer's result in steps of `output`, before any Relu or Clip."""
         node = self.node
+        if kernel := kernels.kernel_of(self.planned, self.constants, self.arithmetic):
+            return self._kernel(kernel, output)
         if node.kind in operators.WEIGHTED:
             return self._weighted(output)
         if node.kind in ("Add", "Sub"):
@@ -77,6 +79,27 @@ class _Describer:
             return on_grid(self._operand(node.inputs[0]), source, output, self.arithmetic)
         moved = terms.Moved(node, name if name in node.outputs else node.outputs[0], source)
         return converted(moved, source, output, self.arithmetic)
+
+    def _kernel(self, kernel: Function, output: Encoding) -> Term:
+        node = self.node
+        source = Codes(node.inputs[0], self._encoding(node.inputs[0]))
+        shape = self.shapes[source.tensor]
+        if kernel in kernels.TABULATED:
+            return kernels.tabulated(kernel, node, source, output)
+        if kernel == "LeakyRelu":
+            return kernels.leaky(source, node.attribute("alpha", 0.01), 1, output)
+        if kernel == "PRelu":
+            return kernels.leaky(source, self._operand(node.inputs[1]), self._scales()[1], output)
+        if kernel == "Resize":
+            return kernels.bilinear(node, source, shape, self.constants)
+        if kernel == "SquaredDifference":
+            return kernels.squared_difference([*map(self._operand, node.inputs)], np.array(self._scales()), output)
+        return Rescaled(self._total(source), Rescale.of(source.encoding.scale / output.scale, "double"))
+
+    def _total(self, source: Codes) -> terms.Total:
+        shape = self.shapes[source.tensor]
+        axes = self._mean_axes(len(shape))
+        return terms.Total(source, axes, tuple(shape[axis] for axis in axes), bool(self.node.attribute("keepdims", 1)))
 
     def _limits(self, nodes: Iterable[Node], output: Encoding) -> list[Array]:
         """The lowest and highest code that the Relu, Clip, Max and Min among `nodes` let through."""
@@ -165,10 +188,8 @@ class _Describer:
             total, method = terms.Convolved(source, ones, window, shape[1], (1,) * window.rank), self.arithmetic.average
             counts = np.array(counts.max()) if counts.min() == counts.max() else counts
         else:
-            axes = self._mean_axes(len(shape))
-            sizes = tuple(shape[axis] for axis in axes)
-            total, method = terms.Total(source, axes, sizes, bool(node.attribute("keepdims", 1))), self.arithmetic.mean
-            counts = np.array(max(math.prod(sizes), 1))
+            total, method = (summed := self._total(source)), self.arithmetic.mean
+            counts = np.array(max(math.prod(summed.sizes), 1))
         total = self._held(total, self._datapath(operands=1))
         return averaged(total, counts, method, source.encoding, output, self.arithmetic)
 

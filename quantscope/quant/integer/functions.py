@@ -29,7 +29,7 @@ def routine_of(planned: LayerPlan, arithmetic: Arithmetic) -> Routine | None:
     if not all(one.is_integer and one.axis is None and one.bits == source.bits <= 16 for one in (source, output)):
         return None
     routine = next((one for op, one in arithmetic.datapath(source.bits).functions.items() if op == layer.op), None)
-    if routine is None:
+    if routine is None or layer.op not in (*_IN_FLOAT, "Softmax"):
         return None
     if routine == "table":
         return routine

@@ -6,6 +6,7 @@ from quantscope.core import Array
 from quantscope.core.formats import INT16
 from quantscope.model import Node, operators
 from quantscope.quant.integer.functions import routine_of
+from quantscope.quant.integer.kernels import kernel_of
 from quantscope.quant.plan import LayerPlan
 from quantscope.targets.arithmetic import Arithmetic
 
@@ -18,7 +19,7 @@ def is_integer_layer(planned: LayerPlan, constants: Mapping[str, Array], arithme
     nodes = planned.layer.nodes
     if not nodes or not all(encoding.is_integer for encoding in planned.outputs.values()):
         return False
-    if routine_of(planned, arithmetic):
+    if kernel_of(planned, constants, arithmetic) or routine_of(planned, arithmetic):
         return True
     first = nodes[0]
     finishing = nodes[2:] if first.kind == "MatMul" and planned.layer.bias else nodes[1:]

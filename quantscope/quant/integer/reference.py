@@ -11,6 +11,7 @@ from quantscope.core import Array, Encoding, Frame, InputSpec, Tensor
 from quantscope.model import OrtSession
 from quantscope.quant.integer import terms
 from quantscope.quant.integer.describe import describe, requantized
+from quantscope.quant.integer.fixed_point import nearest
 from quantscope.quant.integer.terms import LayerOutput, Term
 from quantscope.quant.integer.window import spaced
 from quantscope.quant.plan import LayerPlan, Plan
@@ -41,6 +42,16 @@ def recode(tensor: Tensor, wanted: Encoding, arithmetic: Arithmetic) -> Tensor:
         return Tensor(_Evaluator(None, None, {"source": tensor.codes}).result(copy), wanted)
     values = tensor.as_operand()
     return Tensor(wanted.quantize(np.asarray(np.nan_to_num(values)) if wanted.is_integer else values), wanted)
+
+
+def rounded(values: Array, wanted: Encoding, arithmetic: Arithmetic) -> Tensor:
+    """A layer's float result as its output holds it."""
+    if not wanted.is_integer or not arithmetic.datapath(wanted.bits).float_rounding:
+        return recode(Tensor.plain(values), wanted, arithmetic)
+    low, high = (end - wanted.zero_point for end in wanted.code_range)
+    with np.errstate(over="ignore"):
+        steps = nearest(np.clip(np.nan_to_num(values) / np.float32(wanted.scale), low, high))
+    return Tensor(np.asarray(steps + wanted.zero_point).astype(wanted.dtype), wanted)
 
 
 @dataclass(frozen=True)
@@ -84,6 +95,8 @@ class _Evaluator:
                 return np.asarray(np.sign(values) * ((np.abs(values) + counts // 2) // counts))
             case terms.Lookup(source, table, first):
                 return np.asarray(table[self.value(source) - first])
+            case terms.Taken(source, places, axis):
+                return np.take(self.value(source), places, axis)
             case terms.Along(reduction, source, axis):
                 return np.asarray(getattr(self.value(source), reduction)(axis, keepdims=True))
             case terms.Limited(source, low, high):

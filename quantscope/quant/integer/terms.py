@@ -120,6 +120,15 @@ class Lookup:
 
 
 @dataclass(frozen=True, eq=False)
+class Taken:
+    """The elements at `places` along an axis."""
+
+    source: "Term"
+    places: Array
+    axis: int
+
+
+@dataclass(frozen=True, eq=False)
 class Along:
     """The sum or the maximum along an axis of length `size`, which is kept."""
 
@@ -151,6 +160,7 @@ Term: TypeAlias = (
     | Accumulated
     | Rescaled
     | Lookup
+    | Taken
     | Along
     | Limited
 )
@@ -200,7 +210,7 @@ def bound(term: Term) -> int:
             return bound(source) * (size if reduction == "sum" else 1)
         case Limited(low=low, high=high):
             return max(-low, high)
-        case Quotient(source):
+        case Quotient(source) | Taken(source):
             return bound(source)
         case Accumulated(source, accumulator):
             return min(bound(source), accumulator.limit)

@@ -73,6 +73,8 @@ class IntegerEmitter:
             case terms.Lookup(source, table, first):
                 places = self._with(op.subtract, self.value(source, "int32"), first)
                 return self.emit(op.take(constant(table, _type(term)), places, axis=0))
+            case terms.Taken(source, places, axis):
+                return self.emit(op.take(self.value(source), constant(places, "int32"), axis=axis))
             case terms.Along(reduction, source, axis):
                 return self.emit(getattr(op, reduction)(self.value(source, _type(term)), [axis], keepdims=True))
             case terms.Limited(source, low, high):

@@ -240,7 +240,8 @@ class _Importer:
         encoding = planned.outputs.get(name, FP16 if planned.precision.rounds_inside else FP32)
         if name in self.program.watched and encoding.is_integer:
             self._watch(name, computed, planned)
-        self.held[name] = self._recode(computed, encoding)
+        ties_away = planned.layer.nodes and self.program.arithmetic.datapath(encoding.bits).float_rounding
+        self.held[name] = self._recode(computed, encoding, bool(ties_away))
         if name in self.program.watched and not encoding.is_integer:
             self._watch(name, self.held[name], planned)
         if name in planned.outputs:
@@ -276,14 +277,19 @@ class _Importer:
             value = op.multiply(value, constant(encoding.scale, np.float32))
         return self._emit(value)
 
-    def _recode(self, held: _RelaxTensor, encoding: Encoding) -> _RelaxTensor:
-        """Through float32, and as QuantizeLinear rounds. NaN takes the zero point."""
+    def _recode(self, held: _RelaxTensor, encoding: Encoding, ties_away: bool = False) -> _RelaxTensor:
+        """Through float32, and as QuantizeLinear rounds, unless `ties_away`. NaN takes the zero point."""
         if held.encoding == encoding:
             return held
         value = _RelaxTensor(self._real(held)).expr
         if encoding.is_integer:
             low, high = (constant(end - encoding.zero_point, np.float32) for end in encoding.code_range)
-            steps = self._emit(op.round(op.divide(value, constant(encoding.scale, np.float32))))
+            exact = self._emit(op.divide(value, constant(encoding.scale, np.float32)))
+            steps = self._emit(op.round(exact))
+            if ties_away:
+                half = constant(0.5, np.float32)
+                is_tie = op.equal(op.abs(op.subtract(exact, steps)), half)
+                steps = self._emit(op.where(is_tie, op.add(exact, op.multiply(op.sign(exact), half)), steps))
             steps = op.where(op.isnan(steps), constant(0, np.float32), op.minimum(op.maximum(steps, low), high))
             value = op.add(op.astype(steps, "int32"), constant(encoding.zero_point, np.int32))
         return _RelaxTensor(self._emit(value if encoding == FP32 else op.astype(value, encoding.dtype.name)), encoding)
