@@ -154,10 +154,12 @@ class Experiment:
         return self.loaded.model.recorded, ()
 
     def _import(self, path: Path) -> tuple[Recorded, tuple[str, ...]]:
-        recorded, notes, file = import_encodings(path, self.loaded.model, self.network, self.target)
+        # A file may quantize what follows the cut too. It is read and checked whole, and the plan then leaves that out.
+        loaded = replace(self.loaded, network=self.network.host.uncut) if self.network.host else self.loaded
+        recorded, notes, file = import_encodings(path, loaded.model, loaded.network, self.target)
         if file:
             samples = self.prepared(self.splits.eval)
-            notes += check_against_file(path, file, recorded, self.loaded, self.target, samples)
+            notes += check_against_file(path, file, recorded, loaded, self.target, samples)
         return recorded, tuple(notes)
 
 

@@ -34,7 +34,7 @@ class Task:
 
 @dataclass(frozen=True)
 class Starter:
-    """All that the config says. `inputs` are those that the data must hold."""
+    """All that the config says."""
 
     location: str
     inputs: Sequence[InputSpec]
@@ -53,6 +53,8 @@ class Starter:
 
 def _flow(value: Any) -> str:
     """YAML on one line. JSON is that too, and quotes whatever a model's names may hold."""
+    if isinstance(value, Mapping):
+        return f"{{{', '.join(f'{_flow(key)}: {_flow(one)}' for key, one in value.items())}}}"
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_flow, value))}]"
     if isinstance(value, str) and re.fullmatch(r"(?!(true|false|null|yes|no|on|off)$)[a-z][a-z0-9_]*", value):

@@ -27,7 +27,7 @@ class RocAuc(Metric):
         if isinstance(prediction, NonFinite) or overflowed(scores := as_numbers(prediction, "prediction")):
             return np.full((1, 5), np.nan)
         labels = as_numbers(sample.label, "label")
-        steps = getattr(sample, "steps", 0) or 1
+        steps = sample.steps or 1
         steps = steps if np.shape(sample.label)[:1] == (steps,) else 1
         if max(scores.ndim, labels.ndim) > 1 + (steps > 1) or (steps > 1 and scores.shape[:1] != (steps,)):
             raise ScoreError(

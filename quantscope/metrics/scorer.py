@@ -81,9 +81,7 @@ class Scorer(Scoreboard):
                 return self._decoder.decode({name: outputs[name] for name in used}, sample)
         if self._hook is None:
             # A sequence with one label, or none, is judged by its last step.
-            return (
-                outputs[used[0]][-1] if getattr(sample, "steps", 0) and np.size(sample.label) == 1 else outputs[used[0]]
-            )
+            return outputs[used[0]][-1] if sample.steps and np.size(sample.label) == 1 else outputs[used[0]]
         prediction = self._hook.call({name: outputs[name] for name in used}, sample, sample=sample.id)
         if prediction is None:
             raise InputError(f"{self._postprocess} returned None for sample {sample.id}. Return the prediction.")

@@ -117,7 +117,8 @@ def _without(network: Network, host: Sequence[Node], tensors: tuple[str, ...], o
     learned = tuple(node.name for node in _learned(network) if node.writes[0] in written)
     dropped = tuple(layer for layer in network.layers if layer.tensor in written)
     macs = network.total_macs - rest.total_macs
+    share = macs / (network.total_macs or 1)
     return replace(
         rest,
-        host=HostPart(tensors, outputs, written, dropped, macs, macs / (network.total_macs or 1), learned, network),
+        host=HostPart(tensors, outputs, written, dropped, macs, share, learned, network),
     )

@@ -37,6 +37,12 @@ def test_the_vocabulary_finds_the_axis_of_classes():
     assert decode([1, 1, 0, 1, 2, 0, 0], 3, axes=(0, 2, 1), vocabulary=["-", "a", "b"]).prediction == "aab"
 
 
+def test_a_token_that_spans_two_steps_is_one():
+    scores = np.eye(3, dtype=np.float32)[[[[0, 1]], [[1, 2]]]]
+    decoder = CtcDecoder(CtcOptions(decoder="ctc", vocabulary=["-", "a", "b"]), None)
+    assert decoder.decode({"y": scores}, Sample({}, steps=2)).prediction == "ab"
+
+
 def test_labels_take_the_predictions_form():
     found = decode([2, 2, 0, 1], 3, label=np.array([2, 1, 0, -100]))
     assert found.prediction.tolist() == found.label.tolist() == [2, 1]

@@ -43,6 +43,11 @@ def test_auc_is_scikit_learns(key, predictions, labels):
     assert figures("auc", predictions, labels) == pytest.approx(REFERENCE["auc"][key], abs=1e-12)
 
 
+def test_auc_pools_the_steps_of_a_sequence():
+    found = figures("auc", LOGITS[:, :, None, None], TAGS, steps=3)
+    assert found == pytest.approx(REFERENCE["auc"]["steps"], abs=1e-12)
+
+
 def test_a_dead_output_scores_a_half_and_nan_scores_nothing(summary):
     labels = [0, 1, 0, 1]
     baseline = [[0.1], [0.9], [0.2], [0.8]]

@@ -92,6 +92,13 @@ def test_auto_cuts_after_the_learned_weights_and_every_command_follows(model):
     assert "cut at p, g" in inspected.notes[0]  # the gain is folded into the weights
 
 
+def test_encodings_of_the_whole_model_stop_at_the_cut(model, tmp_path):
+    (file,) = quantscope.export(config_for(model, X), to="qdq", output=tmp_path / "export").files
+    schemes = {"file": {"encodings": str(file)}, "int8": {"precision": "int8"}}
+    runs = quantscope.evaluate(cut_config(model, "auto", schemes=schemes)).runs
+    assert runs["file"].outputs[0].sqnr_db == pytest.approx(runs["int8"].outputs[0].sqnr_db, abs=0.01)
+
+
 def test_the_cache_tells_cuts_apart(model):
     runs = [quantscope.evaluate(cut_config(model, cut, cache=True)).runs["int8"] for cut in (None, "auto", ["f"])]
     assert [len(run.layers) for run in runs] == [12, 4, 2]

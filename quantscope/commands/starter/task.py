@@ -1,7 +1,7 @@
 """A model's task, from the shapes of its outputs, its last nodes and its exporter's metadata."""
 
 import ast
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,10 +15,12 @@ from quantscope.model import Model, Network, build_network, operators
 from quantscope.model.cut import find_cut
 from quantscope.model.pixel_scale import find_pixel_scale
 from quantscope.model.stand_in import free_axes, stand_in_feed
+from quantscope.model.state import guess_state
 from quantscope.targets.profile import Target
 
 # What is tried for free axes: a photo, and a line of text; frames, a second of audio, and a chunk of it.
 _SIDES, _LENGTHS = ((224, 224), (48, 320)), (128, 16000, 512)
+_SAMPLE_RATE = 16000
 _YOLO_SIDES = (640, 640)
 _AFTER_LOGITS = operators.REARRANGES | operators.SOFTMAXES | {"Add", "Clip", "Cast", "Sigmoid"}
 _POOLING = {"GlobalAveragePool", "AveragePool", "ReduceMean", "Relu"}
@@ -49,19 +51,22 @@ class _Tried:
 
 def guess_task(model: Model, target: Target, metadata: Mapping[str, str], vocabulary: Guess | None) -> Task:
     """`vocabulary` is for a model that turns out to be a CTC one."""
-    image = ImageInput.of(model.inputs)
-    task, failure = Task(source="images" if image else "arrays"), ""
-    for specs in _stand_ins(model, image):
-        feed = model.prepare(stand_in_feed(specs, {}))
+    image, state = ImageInput.of(model.inputs), guess_state(model)
+    fed_back = {"state": Guess(state, "these look fed back; write {} if nothing is")} if state else {}
+    task, failure = Task(source="images" if image else "arrays", model=fed_back), ""
+    for specs in _stand_ins(model, image, state):
+        feed = model.prepare(stand_in_feed(specs, {spec.name: _SAMPLE_RATE for spec in specs if _is_sample_rate(spec)}))
         try:
             tried = _Tried(model, build_network(model, target, feed), metadata)
             break
         except EngineError as error:
             failure = " ".join(str(error).split())[:200]
     else:
-        task = replace(task, note=f"No task was guessed, since the model does not run on made-up inputs: {failure}")
+        task = replace(task, note=f"No metric was guessed, since the model does not run on made-up inputs: {failure}")
         return replace(task, preprocess=guess_preprocess(image, image.sides(_SIDES[0]), None, None)) if image else task
 
+    if model.graph.outputs[0] in state.values():  # metrics read the first output
+        return task
     sides = [feed[image.spec.name].shape[axis] for axis in image.axes] if image else []
     task = (image and _detector(tried, sides)) or _ctc(tried, task, vocabulary) or _classifier(tried, task) or task
     kind = task.postprocess["decoder"].value if task.postprocess else None
@@ -75,11 +80,16 @@ def guess_task(model: Model, target: Target, metadata: Mapping[str, str], vocabu
     return replace(task, preprocess=guess_preprocess(image, sides, kind, find_pixel_scale(model, feed)))
 
 
-def _stand_ins(model: Model, image: ImageInput | None) -> list[list[InputSpec]]:
+def _stand_ins(model: Model, image: ImageInput | None, state: Collection[str]) -> list[list[InputSpec]]:
     """The inputs with usual sizes for their free axes."""
     if image:
         return [[_sized(image.spec, dict(zip(image.axes, sides, strict=True)))] for sides in _SIDES]
-    return [[_sized(spec, dict.fromkeys(_lengths(spec), size)) for spec in model.inputs] for size in _LENGTHS]
+    lengths = [(spec, [] if spec.name in state else _lengths(spec)) for spec in model.inputs]
+    return [[_sized(spec, dict.fromkeys(axes, size)) for spec, axes in lengths] for size in _LENGTHS]
+
+
+def _is_sample_rate(spec: InputSpec) -> bool:
+    return spec.name in ("sr", "sample_rate", "sampling_rate") and spec.dtype.itemsize > 1
 
 
 def _lengths(spec: InputSpec) -> list[int]:
@@ -141,7 +151,8 @@ def _classifier(tried: _Tried, task: Task) -> Task | None:
         return None
     if "Sigmoid" in passed:
         return replace(task, metrics=Guess(["auc"], f"{name} comes from a sigmoid, so each label is 0 or 1"))
-    if not scores:
+    # Most streaming models that give a vector a step filter a signal.
+    if not scores or ("state" in task.model and passed.isdisjoint(operators.SOFTMAXES)):
         return None
     metrics = ["top1", *["top5"] * (scores[0] >= _MANY_CLASSES), "agreement"]
     return replace(task, metrics=Guess(metrics, f"a classifier, since {name} is one vector of {scores[0]} scores"))

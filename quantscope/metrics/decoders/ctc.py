@@ -83,12 +83,12 @@ class CtcDecoder:
     def _frames(self, outputs: Mapping[str, Array], sample: Sample) -> Array:
         """[frames, classes]. A streaming model's steps follow each other."""
         name, scores = next(iter(outputs.items()))
-        steps = scores if getattr(sample, "steps", 0) else scores[None]
+        steps = scores if sample.steps else scores[None]
         shape, known = steps.shape[1:], len(self._tokens)
         fitting = [axis for axis, size in enumerate(shape) if known <= size <= known + 2] if known else []
         axis = fitting[-1] if fitting else len(shape) - 1
         others = [size for other, size in enumerate(shape) if other != axis and size != 1]
-        has_frames = len(others) == 1 or (not others and (len(shape) > 2 or bool(getattr(sample, "steps", 0))))
+        has_frames = len(others) == 1 or (not others and (len(shape) > 2 or bool(sample.steps)))
         if scores.dtype.kind != "f" or not shape or shape[axis] < 2 or not has_frames:
             raise ScoreError(
                 f"it reads the first output as scores of [1, frames, classes], but {name} is {scores.dtype} of shape "
