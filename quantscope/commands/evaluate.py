@@ -44,7 +44,12 @@ def run_evaluation(
             from quantscope.device.traces import open_traces
 
             opened = open_traces(
-                config.traces, experiment.loaded, config.metrics, config.postprocess, experiment.used_for
+                config.traces,
+                experiment.loaded,
+                config.metrics,
+                config.postprocess,
+                experiment.used_for,
+                lambda name: experiment.plan_for_no_engine(name, config.schemes[name], progress),
             )
         scorer = Scorer(config.metrics, config.postprocess, experiment.splits.eval, experiment.network.graph.outputs)
         _try_metrics(experiment, scorer)

@@ -13,6 +13,7 @@ from quantscope.results import Finding, Row
 
 _LISTED_ENCODINGS = 5
 _DAMAGE_DB = 1.0
+_INTEGER_KERNEL_DB = 20.0
 
 
 def _decibels(value: float | None) -> str:
@@ -40,6 +41,17 @@ def input_findings(diagnosis: Diagnosis, names: Mapping[str, str]) -> list[Findi
         )
         return [Finding(kind="input_mismatch", severity="error", layer=names[tensor], message=message)]
     return []
+
+
+def model_findings(diagnosis: Diagnosis, names: Mapping[str, str]) -> list[Finding]:
+    """At most one."""
+    layers = [names[tensor] for tensor, result in diagnosis.results.items() if result.blame == "model"]
+    message = (
+        f"{len(layers)} layer(s) do not have this model's weights: {listing(layers)}. Where the trace has enough "
+        "values to tell, other weights give their results to within rounding. Give the very model that was "
+        "compiled. If it is this one, the compiler changed the weights: give its scheme as `expect`."
+    )
+    return [Finding(kind="model_mismatch", severity="error", layer=layers[0], message=message)] if layers else []
 
 
 def may_be_a_fault(diagnosis: Diagnosis) -> bool:
@@ -81,6 +93,9 @@ def fault_message(diagnosis: Diagnosis, tensor: str) -> str:
         )
     if not diagnosis.view.gains.keys().isdisjoint(segment.sources):
         parts.append("Its input has fitted gains, so a wrong scale may also be the previous layer's.")
+    is_float = not any(map(diagnosis.view.bits, (tensor, *segment.sources)))
+    if is_float and segment.has_weights and not result.remark and (result.measured_db or 0) > _INTEGER_KERNEL_DB:
+        parts.append("If the runtime computes this float layer on integers by design, give its scheme as `expect`.")
     if layers > 1:
         parts.append(f"The trace lacks the tensors in between, so the fault is in one of this row's {layers} layers.")
     if match.doubtful:

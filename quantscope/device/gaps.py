@@ -42,19 +42,17 @@ def find_gaps(
 def _stray_tensors(diagnosis: Diagnosis) -> Iterator[str]:
     """Entries that fit nothing, although a computing layer that they could hold has no match."""
     matched, network = diagnosis.matched, diagnosis.matched.network
-    absent = [layer for layer in network.layers if layer.tensor not in matched.matches]
-    lacking = {
-        network.shapes[one.tensor] for one in absent if computes(one) and one.tensor not in network.data_dependent
-    }
+    absent = [layer for layer in network.layers if layer.tensor not in matched.matches and not matched.holds(layer)]
     # A mask alone is zero wherever it is compared, so it has no values to be matched by.
-    masks = (one.tensor for one in absent if one.tensor in network.mask_levels and len(one.inputs) < 2)
-    lacking -= {network.shapes[name] for name in masks}
-    for entry in matched.trace.entries if lacking else ():
-        if entry.name in matched.strays:
-            stored = entry.read(0).codes.shape
-            layouts = (layout for shape in lacking for layout in layouts_between(stored, shape, entry.layout))
-            if any(layout.multiple == 1 or len(stored) > 1 for layout in layouts):
-                yield entry.name
+    masks = {network.shapes[one.tensor] for one in absent if one.tensor in network.mask_levels and len(one.inputs) < 2}
+    lacking = [one.tensor for one in absent if computes(one) and one.tensor not in network.data_dependent]
+    for entry in (entry for entry in matched.trace.entries if entry.name in matched.strays):
+        # Codes without a scale were never looked at. Any other stray is no layer's that later tensors vouch for.
+        wanted = lacking if entry.name in matched.unscaled else (one for one in lacking if one not in matched.vouched)
+        stored, shapes = entry.read(0).codes.shape, {network.shapes[name] for name in wanted} - masks
+        layouts = (layout for shape in shapes for layout in layouts_between(stored, shape, entry.layout))
+        if any(layout.multiple == 1 or len(stored) > 1 for layout in layouts):
+            yield entry.name
 
 
 def _unconfirmed_outputs(diagnosis: Diagnosis) -> Iterator[str]:

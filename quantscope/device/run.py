@@ -38,6 +38,7 @@ def describe_trace(
     faults, reproducers = _faults(name, diagnosis, names, folder)
     findings = [
         *wording.input_findings(diagnosis, names),
+        *wording.model_findings(diagnosis, names),
         *wording.nonfinite_findings(diagnosis, layers, outputs),
         *faults,
         *wording.encoding_findings(diagnosis, layers, str(trace.expect)),

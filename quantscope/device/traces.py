@@ -56,13 +56,14 @@ def open_traces(
     metrics: Sequence[str],
     postprocess: Postprocess | None,
     used: Callable[[TraceSource], list[Dataset]],
+    plan_of: Callable[[str], Plan],
 ) -> dict[str, OpenedTrace]:
-    """`used` gives the data sets that calibrated or tuned what a device ran."""
+    """`used` gives the data sets that calibrated or tuned what a device ran. `plan_of` is asked only for bare codes."""
     traces = {}
     for name, source in sources.items():
         with naming(name):
             dataset = open_arrays(source.inputs, loaded.model.inputs, source.labels, scores_text(metrics, postprocess))
-            matched = _match(source, dataset, loaded)
+            matched = _match(source, dataset, loaded, plan_of)
             possible, notes = _possible_metrics(metrics, postprocess, dataset, matched)
             scorer = Scorer(possible, postprocess if possible else None, dataset, loaded.network.graph.outputs)
             sampling = Sampling.of(dataset, used(source))
@@ -74,7 +75,7 @@ def open_traces(
     return traces
 
 
-def _match(source: TraceSource, dataset: Dataset, loaded: LoadedModel) -> MatchedTrace:
+def _match(source: TraceSource, dataset: Dataset, loaded: LoadedModel, plan_of: Callable[[str], Plan]) -> MatchedTrace:
     trace = for_samples(open_trace(source.path, source.format, source.artifacts), len(dataset))
     if len(trace.samples) != len(dataset):
         batches = (
@@ -85,7 +86,8 @@ def _match(source: TraceSource, dataset: Dataset, loaded: LoadedModel) -> Matche
             "Give as inputs exactly the samples that the device ran, in the same order."
             + ("" if len(dataset) % len(trace.samples) else batches)
         )
-    matched = MatchedTrace(loaded.network, trace, PreparedSamples(dataset, loaded.model), source.map)
+    scales = (lambda: plan_of(scheme).encodings) if (scheme := source.expect or "") else None
+    matched = MatchedTrace(loaded.network, trace, PreparedSamples(dataset, loaded.model), source.map, scales)
     matched = with_host_outputs(matched, source.map)
     if not matched.cuts and matched.matches.keys().isdisjoint(loaded.network.graph.outputs):
         reasons = "; ".join(f"{name!r}: {reason}" for name, reason in list(matched.unmatched.items())[:3])

@@ -146,7 +146,9 @@ def obstacles(report: Report) -> list[str]:
     found: list[tuple[Verdict, str]] = []
     for name, run in ((name, run) for name, run in report.runs.items() if run.gating):
         # A trace's own answer says these.
-        objections = [one for one in run.objections if one.kind not in ("device_fault", "input_mismatch")]
+        objections = [
+            one for one in run.objections if one.kind not in ("device_fault", "input_mismatch", "model_mismatch")
+        ]
         found += [(objection.verdict, f"{name}: {objection.message}") for objection in objections]
         for rule in (rule for rule in run.rules if rule.verdict != "pass"):
             verb = "misses" if rule.verdict == "fail" else "is undecided on"

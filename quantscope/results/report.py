@@ -27,6 +27,7 @@ FindingKind: TypeAlias = Literal[
     "device_fault",
     "encoding_mismatch",
     "input_mismatch",
+    "model_mismatch",
     "compiler_mismatch",
     "uneven_loss",
 ]

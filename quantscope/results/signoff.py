@@ -62,6 +62,7 @@ class Objection(Record):
         "shape_mismatch",
         "device_fault",
         "input_mismatch",
+        "model_mismatch",
         "near_chance",
         "simulated",
         "left_in_float",

@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 from quantscope.results.record import Record
 
 MatchedBy: TypeAlias = Literal["map", "name", "renaming", "value", "successors", "order"]
-Cause: TypeAlias = Literal["inputs", "device", "encodings", "quantization", "unknown"]
+Cause: TypeAlias = Literal["inputs", "model", "device", "encodings", "quantization", "unknown"]
 
 
 class UnmatchedTensor(Record):

@@ -49,6 +49,10 @@ def _faults(run: Run) -> Iterator[Objection]:
     for kind in ("nonfinite", "shape_mismatch"):
         if row := next((row for row in (*run.layers, *run.outputs) if row.status == kind), None):
             yield Objection(kind=kind, verdict="fail", message=f"{row.name} {BROKEN[kind]}.")
+    if any(finding.kind == "model_mismatch" for finding in run.findings):
+        yield Objection(
+            kind="model_mismatch", verdict="fail", message="The device runs other weights than the model's."
+        )
     if faults := [finding for finding in run.findings if finding.kind == "device_fault"]:
         more = f", and at {len(faults) - 1} more" if len(faults) > 1 else ""
         message = f"The device's error is beyond what quantization explains at {faults[0].layer}{more}."

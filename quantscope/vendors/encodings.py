@@ -13,6 +13,7 @@ from quantscope.quant.imported.quantizers import Quantizers
 from quantscope.targets.profile import Target
 from quantscope.vendors.aimet import encodings as aimet
 from quantscope.vendors.files import side_text
+from quantscope.vendors.rknn import encodings as rknn
 from quantscope.vendors.stored import read_bytes
 from quantscope.vendors.tensorrt import encodings as tensorrt
 from quantscope.vendors.tidl import encodings as tidl
@@ -27,6 +28,8 @@ def read_encodings(path: Path) -> Quantizers:
     text = side_text(path)
     if tensorrt.is_cache(text):
         return tensorrt.read_quantizers(text, path)
+    if rknn.is_cfg(text):
+        return rknn.read_quantizers(text, path)
     if text.lstrip().startswith("{"):
         if aimet.is_encodings(values := parse_json(text, path)):
             return aimet.read_quantizers(values, path)
@@ -40,7 +43,7 @@ def read_encodings(path: Path) -> Quantizers:
         return tidl.read_quantizers(text, path)
     raise InputError(
         f"{path} is not a known file of encodings. Give a QDQ .onnx model, an AIMET .encodings file, "
-        "a TensorRT calibration cache or a TIDL quantization prototxt."
+        "a TensorRT calibration cache, an RKNN quantization.cfg or a TIDL quantization prototxt."
     )
 
 

@@ -10,7 +10,9 @@ from quantscope.vendors.files import find
 from quantscope.vendors.trace import Trace
 
 # A reader is a module with `recognizes(path)`, `open_dump(path, artifacts)` and, if it takes any, `USES_ARTIFACTS`.
-_OWN = {name: f"quantscope.vendors.{name}.dump" for name in ("native", "tidl", "tvm", "polygraphy", "qnn", "rknn")}
+_OWN = {
+    name: f"quantscope.vendors.{name}.dump" for name in ("native", "tidl", "tvm", "polygraphy", "qnn", "rknn", "aimet")
+}
 _OWN["npy"] = "quantscope.vendors.numpy.dump"
 
 

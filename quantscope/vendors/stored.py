@@ -12,7 +12,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from quantscope.core import Array, InputError, Shape, Tensor, listing
+from quantscope.core import Array, InputError, Shape, Tensor
 from quantscope.core.npy import read_header
 from quantscope.vendors.files import opened, require_same_tensors, size_of
 from quantscope.vendors.trace import TraceEntry
@@ -118,18 +118,9 @@ def may_be_codes(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "iu" and dtype.itemsize <= 2
 
 
-def plain_entries(
-    path: Path, samples: Mapping[Any, Mapping[str, Stored]], if_empty: str
-) -> tuple[tuple[TraceEntry, ...], list[str]]:
-    """The entries of a dump that records no scales, and warnings. A dump with nothing but codes is refused."""
+def plain_entries(samples: Mapping[Any, Mapping[str, Stored]], if_empty: str) -> tuple[TraceEntry, ...]:
+    """The entries of a dump that records no scales."""
     require_same_tensors(samples)
     if not (first := next(iter(samples.values()), None)):
         raise InputError(if_empty)
-    entries = tuple(plain_entry(name, [arrays[name] for arrays in samples.values()]) for name in first)
-    if not (unscaled := [name for name, array in first.items() if may_be_codes(array.dtype)]):
-        return entries, []
-    advice = "Dump dequantized values, or give the scales in a native manifest (see docs/vendors.md)."
-    if not any(array.dtype.kind == "f" for array in first.values()):
-        raise InputError(f"{path} holds integer codes but no scale for them: {listing(unscaled)}. {advice}")
-    warning = f"There is no scale for the integers in {listing(unscaled)}, so they count as plain integers. {advice}"
-    return entries, [warning]
+    return tuple(plain_entry(name, [arrays[name] for arrays in samples.values()]) for name in first)

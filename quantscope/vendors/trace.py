@@ -15,6 +15,7 @@ class TraceEntry:
     Integers without a recorded scale come with no encoding, and must not be scored against real values.
     `shape` is None where the dump records none (the tensor is then flat), or where it differs between samples.
     `layout` is given where the dump states it, such as NHWC. `aliases` are names from the vendor's side files.
+    `hints` are guesses, such as its name without a suffix, and count only where its values agree.
 
     `grid` is the integer encoding that the device used, where it is recorded. Values that the vendor dequantized
     are read as its codes again, unless they are off the grid (NaN, say). Where nothing is recorded but float values
@@ -30,6 +31,7 @@ class TraceEntry:
     grid: Encoding | None = None
     step: float | None = None
     has_twin: bool = True
+    hints: tuple[str, ...] = ()
 
 
 def _unchanged(name: str) -> Iterable[str]:

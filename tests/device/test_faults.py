@@ -122,11 +122,27 @@ def test_dequantized_floats_are_judged_as_the_integers_that_they_were(model, ten
     assert not judge(model, {name: (np.multiply(*dump[name]), None) for name in tensors}).findings
 
 
-def test_floats_from_integer_kernels_are_not_a_fault_in_every_layer(model):
-    rounded = {name: np.round(values / 0.004) * 0.004 for name, values in weights_of(model).items()}
+def per_tensor(values):
+    scale = np.abs(values).max() / 127
+    return np.rint(values / scale) * scale
+
+
+def to_bfloat16(values):
+    return ((values.view(np.uint32) + 0x8000) & 0xFFFF0000).view(np.float32)
+
+
+@pytest.mark.parametrize(("rounding", "is_known"), [(per_tensor, True), (lambda one: np.round(one, 2), False)])
+def test_floats_from_rounded_weights_are_cleared_only_if_a_rounding_reproduces_them(model, rounding, is_known):
+    rounded = {name: rounding(values) for name, values in weights_of(model).items() if name.startswith("w")}
     run = judge(model, run_board(model, IMAGES, bits=None, weights=rounded))
-    assert not run.findings
-    assert any("judged as quantized" in note for note in run.notes)
+    assert (run.trace.cause == "quantization", bool(run.findings)) == (is_known, not is_known)
+    assert any("rounded weights" in note for note in run.notes) == is_known
+
+
+def test_a_bfloat16_device_is_held_to_that_precision(model):
+    weights = {name: to_bfloat16(values) for name, values in weights_of(model).items()}
+    dump = run_board(model, IMAGES, bits=None, weights=weights, faults=dict.fromkeys(CNN_TENSORS, to_bfloat16))
+    assert judge(model, dump).trace.cause == "quantization"
 
 
 def test_a_float_trace_is_held_to_a_float_s_precision(model):

@@ -47,7 +47,7 @@ class TestTvm:
         trace = open_trace(write(tmp_path / "dump.params", data))
         real, integers = (by_name(trace)[name].read(0) for name in ("f#1", "f#2"))
         assert np.array_equal(real.codes, A) and np.array_equal(integers.codes, CODES)
-        assert integers.encoding is None and "no scale for the integers in f#2" in trace.warnings[0]
+        assert integers.encoding is None
 
     def test_a_cut_file_names_its_tensor(self, tmp_path):
         with pytest.raises(InputError, match=r"'f____0', holds 89 bytes"):
@@ -79,9 +79,8 @@ class TestPolygraphy:
             (polygraphy_json({"trt": [{"a": A}]}, key="tensor"), "torch pickle"),
             (polygraphy_json({"trt": [{"a": np.array([{}])}]}), "pickled objects"),
             (polygraphy_json({"trt": [{"a": A}]})[:200], "not valid JSON"),
-            (polygraphy_json({"trt": [{"a": CODES}]}), "no scale"),
         ],
-        ids=["two devices", "torch", "objects", "cut", "codes"],
+        ids=["two devices", "torch", "objects", "cut"],
     )
     def test_refusals(self, tmp_path, text, message):
         with pytest.raises(InputError, match=message):
@@ -150,7 +149,7 @@ class TestRknn:
     def test_the_board_is_read_under_the_maps_names(self, snapshot):
         trace = open_trace(snapshot)
         first, second = trace.entries
-        assert (first.name, second.aliases) == ("/z.0/Relu", ("out_int8", "out")) and not trace.warnings
+        assert (first.name, second.hints) == ("/z.0/Relu", ("out_int8", "out")) and not trace.warnings
         assert np.allclose(first.read(0).codes, REAL.ravel(), atol=2e-6)
         assert first.step == pytest.approx(0.1869) and second.step is None
 

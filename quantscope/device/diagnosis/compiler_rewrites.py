@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from quantscope.core import Array, along
+from quantscope.device.diagnosis.layer_check import LayerCheck, only_moves
 from quantscope.device.diagnosis.patterns import has_wrong_scale, own_bias
-from quantscope.device.diagnosis.replay import ErrorBudget, Hypothesis, LayerReplay
+from quantscope.device.diagnosis.replay import Hypothesis, LayerReplay
 from quantscope.device.diagnosis.residual import Residual, add_columns
+from quantscope.device.diagnosis.weight_grids import best_rounding
 from quantscope.model import Segment, operators
 
 _PERCENTILES = (99.999, 99.99, 99.9, 99.5, 99.0)
@@ -16,10 +18,17 @@ _BASELINE_SAMPLES = 4
 _CHANNEL_SPREAD = 16.0
 
 
-def find_rewrite(
-    replay: LayerReplay, residual: Residual, budget: ErrorBudget, is_faulty: Callable[[Residual], bool]
-) -> str | None:
+def find_rewrite(check: LayerCheck) -> str | None:
     """What the compiler did, if replaying that too leaves no fault."""
+    replay, residual, budget, is_faulty = check.replay, check.residual, check.budget, check.is_faulty
+    if _joins_before_saturating(check):
+        return "a join that reads its inputs before they saturate"
+    if check.lacks_bias(residual) or check.noise_model.expected_weights:
+        return None
+    # The budget of a layer with integers has room for any rounding of its weights.
+    rounding = None if check.noise_model.bits else best_rounding(replay, residual.worst)
+    if rounding and not is_faulty(replay.residual(rounding)):
+        return "rounded weights or inputs"
     weighted = [layer for layer in replay.segment.layers if layer.weight]
     clipped = _clipped_weights(replay, residual) if len(weighted) == 1 else None
     if clipped and not is_faulty(replay.residual(clipped)):
@@ -30,6 +39,26 @@ def find_rewrite(
     if weighted and not is_scaled and _is_bias_correction(replay, residual, is_faulty):
         return "a corrected bias"
     return None
+
+
+def _joins_before_saturating(check: LayerCheck) -> bool:
+    """A compiler may have layers write straight into a Concat's range. Their own tensors are then narrower copies."""
+    replay, view, matched = check.replay, check.replay.view, check.replay.view.matched
+    if only_moves(check.segment) or not only_moves(check.segment, also=("Concat",)):
+        return False
+    computed = {name for name in matched.cuts if not only_moves(matched.segment(name))}
+    residual = Residual()
+    for position in view.positions:
+        changes = {}
+        for name in check.segment.sources:
+            producers = () if name in computed else Segment(view.network, [name], computed).sources
+            before = Segment(view.network, [name], computed.difference(producers))
+            values, held = before.run(view.inputs(before, position))[name], view.held(name, position)
+            is_beyond = (values > held.high) & (held.values > held.high - held.step / 2)
+            is_beyond |= (values < held.low) & (held.values < held.low + held.step / 2)
+            changes[name] = np.where(is_beyond, np.float32(np.nan), held.values)
+        residual.update(replay.pair(position, lambda _: changes), is_spatial=False)  # noqa: B023
+    return not check.is_faulty(residual)
 
 
 def _clipped_weights(replay: LayerReplay, residual: Residual) -> Hypothesis | None:

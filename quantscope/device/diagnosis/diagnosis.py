@@ -7,23 +7,21 @@ from quantscope.device.diagnosis.gains import fit_gains
 from quantscope.device.diagnosis.layer_check import LayerResult
 from quantscope.device.diagnosis.layer_order import check_tensors
 from quantscope.device.diagnosis.noise_model import Assumptions
+from quantscope.device.diagnosis.other_weights import blame_other_weights
 from quantscope.device.diagnosis.view import DeviceView
 from quantscope.device.matching.forecast import computes
 from quantscope.device.matching.matched import MatchedTrace
 from quantscope.quant import Plan
 from quantscope.targets.profile import Target
 
-_MIN_FLOAT_LAYERS = 3
-
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """A trace's layer checks. With `hides_integers`, its floats were taken to come from integer kernels."""
+    """A trace's layer checks."""
 
     view: DeviceView
     results: dict[str, LayerResult]
     expectation: Expectation | None
-    hides_integers: bool
 
     @property
     def matched(self) -> MatchedTrace:
@@ -31,9 +29,9 @@ class Diagnosis:
 
 
 def coverage(matched: MatchedTrace) -> float:
-    """The share of the layers that compute whose output the trace holds."""
+    """The share of the layers that compute whose result the trace holds, be it before their bias or activation."""
     layers = [layer for layer in matched.network.layers if computes(layer)]
-    return sum(layer.tensor in matched.cuts for layer in layers) / len(layers) if layers else 1.0
+    return sum(map(matched.holds, layers)) / len(layers) if layers else 1.0
 
 
 def diagnose(matched: MatchedTrace, positions: range, target: Target, plan: Plan | None) -> Diagnosis:
@@ -49,15 +47,11 @@ def diagnose(matched: MatchedTrace, positions: range, target: Target, plan: Plan
         hidden_bits = min((one.bits for one in plan.encodings.values() if one.is_integer), default=None)
     else:  # a trace that shows most layers shows their precision too
         hidden_bits = view.narrowest if coverage(matched) >= 0.5 else coarsest
-    assumptions = Assumptions(target, hidden_bits, None, expectation.weights if expectation else {})
-    results = check_tensors(view, assumptions, cleared)
-    hides_integers = bool(coarsest) and plan is None and _hides_integers(view, results)
-    if hides_integers:
-        results = check_tensors(view, replace(assumptions, hidden_bits=coarsest, float_bits=coarsest), cleared)
-
+    results = check_tensors(view, Assumptions(target, hidden_bits, expectation.weights if expectation else {}), cleared)
+    results |= blame_other_weights(view, results)
     if expectation:
         results |= _blame_deviants(matched, expectation, results)
-    return Diagnosis(view, results, expectation, hides_integers)
+    return Diagnosis(view, results, expectation)
 
 
 def _blame_deviants(
@@ -77,13 +71,5 @@ def _blame_deviants(
         )
         if len(deviant) > max(1, len(expectation.tallies) / 2):
             remark += " Most layers differ, so first check that the scheme has the device's weights and biases."
-        blamed[name] = replace(result, blame="device", remark=remark)
+        blamed[name] = replace(result, blame="device", remark=remark, is_blind=False)
     return blamed
-
-
-def _hides_integers(view: DeviceView, results: dict[str, LayerResult]) -> bool:
-    """Some runtimes hand over floats from integer kernels. Then it is not one layer that is off, but many."""
-    layer_of = view.network.layer_of
-    floats = [name for name in results if name in layer_of and layer_of[name].weight and not view.bits(name)]
-    faulty = [name for name in floats if results[name].blame and results[name].remark is None]
-    return len(faulty) >= _MIN_FLOAT_LAYERS or 2 * len(faulty) > len(floats) > 1

@@ -111,7 +111,7 @@ def hold_against(plan: Plan, view: DeviceView) -> Expectation:
     wrong = {name: text for name in tensors if (text := _mismatch(plan, name, matched.read(name, 0)))}
     sources = {name: Segment(plan.network, [name], tensors).sources for name in tensors}
     counted = {name for name in tensors if wrong.keys().isdisjoint((name, *sources[name]))}
-    counter = _CodeCounter(plan, matched, tensors, counted)
+    counter = _CodeCounter(plan, view, tensors, counted)
     tallies: dict[str, CodeTally] = defaultdict(CodeTally)
     for shard in map_shards(lambda shard: [counter.count(position) for position in shard], positions):
         for name, tally in (item for sample in shard for item in sample.items()):
@@ -221,21 +221,21 @@ def _weights(plan: Plan, matched: MatchedTrace, tensors: Collection[str]) -> dic
 class _CodeCounter:
     """A count of the codes that differ from the scheme's, each layer run on the device's own codes where it has any."""
 
-    def __init__(self, plan: Plan, matched: MatchedTrace, tensors: Collection[str], counted: Collection[str]) -> None:
-        self._plan, self._matched, self._tensors, self._counted = plan, matched, set(tensors), counted
+    def __init__(self, plan: Plan, view: DeviceView, tensors: Collection[str], counted: Collection[str]) -> None:
+        self._plan, self._view, self._tensors, self._counted = plan, view, set(tensors), counted
         network = plan.network
         needed = set(network.graph.extract(counted).producers) | {spec.name for spec in network.graph.inputs}
         self._executors = [LayerExecutor(plan, one) for one in plan.layers if not needed.isdisjoint(one.outputs)]
 
     def count(self, position: int) -> dict[str, CodeTally]:
-        feed, tallies = self._matched.feed(position), {}
+        feed, tallies = self._view.matched.feed(position), {}
         held: dict[str, Tensor] = {}
         for executor in self._executors:
             operands, outputs, counted = executor.operands(feed, held), executor.planned.outputs, {}
             if not self._tensors.issuperset(outputs):
                 held |= executor.run(operands)
             for name in self._tensors.intersection(outputs):
-                stored = self._matched.read(name, position)
+                stored = self._view.matched.read(name, position)
                 device = _as_planned(self._plan, name, stored)
                 held[name] = device or Tensor.plain(np.nan_to_num(stored.as_operand()))
                 if device and name in self._counted:
@@ -262,7 +262,10 @@ class _CodeCounter:
         return tally
 
     def _has_own_inputs(self, planned: LayerPlan) -> bool:
-        """Whether no other layer's rounding lies between the trace's tensors and this one."""
+        """Whether no other rounding lies between the trace's tensors and this one, as far as the trace shows."""
+        inner = set(self._plan.network.inner_tensors(planned.layer))
+        if any(self._view.bits(name) for name in inner):
+            return False
         layers = Segment(self._plan.network, planned.layer.outputs, self._tensors).layers
         return all(
             layer is planned.layer or layer.op in operators.MOVES_DATA | operators.RECTIFIERS for layer in layers

@@ -21,6 +21,7 @@ _TELLING_RATIO = 1.5
 _UNIFORM_SPREAD = 0.05
 _CLEAR_SPREAD = 0.1
 _SPOILT_RATIO = 4.0
+_REFUTING_RATIO = 10.0
 _MIN_COMPARED_GAINS = 8
 _SPOILT_ERROR = 0.1
 # A reader with this much noise for its signal, with and without the gain, has a fault of its own.
@@ -46,7 +47,7 @@ def fit_gains(view: DeviceView) -> None:
             fitted = dict.fromkeys((*sources[tensor], tensor), fitted[donor]) | fitted
         elif residual := _fit_own_gains(view, replay):
             fitted[tensor] = residual
-    for tensor in (name for name in reversed(list(sources)) if name in fitted):
+    for tensor in (name for name in reversed(list(sources)) if name in fitted and name in view.gains):
         if not _is_undone(view, tensor, fitted[tensor], readers[tensor]):
             del view.gains[tensor]
 
@@ -100,6 +101,10 @@ def _share_gains(view: DeviceView, replay: LayerReplay, readers: Mapping[str, li
             view.disputed.update(donors)
     errors = np.array([view.gain_errors[name] for name in donors])
     gains = np.choose(errors.argmin(axis=0), [view.gains[name] for name in donors])
+    if any(_refutes(view, name, gains) for name in replay.segment.sources if name not in view.gains):
+        for name in donors:
+            del view.gains[name]
+        return None
     for name in tensors:
         if name in donors:
             is_worse = view.gain_errors[name] > np.maximum(_SPOILT_RATIO * errors.min(axis=0), _SPOILT_ERROR)
@@ -107,6 +112,13 @@ def _share_gains(view: DeviceView, replay: LayerReplay, readers: Mapping[str, li
         else:
             view.gains[name], view.gain_errors[name] = gains, errors.min(axis=0)
     return donors[0]
+
+
+def _refutes(view: DeviceView, tensor: str, gains: Array) -> bool:
+    """Whether a tensor is right as it is, and would not be with these gains."""
+    residual = _replay(view, tensor).residual()
+    with_gains = float((gains - 1) ** 2 @ residual.totals[1])
+    return _relative_noise(residual) < _BROKEN and with_gains > _REFUTING_RATIO * residual.noise
 
 
 def _differ_by_one_factor(view: DeviceView, first: str, second: str) -> bool:

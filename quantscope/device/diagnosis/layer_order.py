@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import replace
 
+from quantscope.device.diagnosis.attribution import beyond_budget, leaking_mask, swapped_channels, within_budget
 from quantscope.device.diagnosis.layer_check import LayerCheck, LayerResult, only_moves
 from quantscope.device.diagnosis.noise_model import Assumptions
 from quantscope.device.diagnosis.view import DeviceView
@@ -15,6 +16,10 @@ def check_tensors(view: DeviceView, assumptions: Assumptions, cleared: Collectio
     for tensor in view.matched.cuts:
         check.add(tensor)
     results = check.results
+    # Wrong inputs are one mistake, however many layers read them.
+    readers = [name for name, one in results.items() if one.blame and view.matched.segment(name).model_inputs]
+    first = next((place for place, name in enumerate(readers) if results[name].blame == "inputs"), len(readers))
+    results |= {name: replace(results[name], blame="inputs", remark=None) for name in readers[first + 1 :]}
     # If later layers agree with the given inputs, those were the device's. A compiler can fold preprocessing away,
     # but no rewrite explains the result of a layer with weights.
     for tensor in {name for one in results.values() for name in one.bypasses}:
@@ -40,8 +45,18 @@ class _TraceCheck:
         reads_unsure_gains = not self._unsure_gains.isdisjoint(segment.sources)
         is_disputed = tensor in self._view.disputed
 
-        result = self._check(segment, origins, reads_unsure_gains)
-        self.results[tensor] = result.skipped() if is_disputed and not result.blame else result
+        check = self._passing_gains_on(segment) or LayerCheck(self._view, segment, self._assumptions)
+        if tensor in self._cleared:
+            result = check.result(None)
+        elif check.passes:
+            # Wrong inputs make channels look swapped.
+            swap = None if origins or reads_unsure_gains else swapped_channels(check)
+            result = swap or leaking_mask(check) or within_budget(check)
+        else:
+            result = self._bypassing(tensor, origins) or (
+                _unjudged(check.result(None)) if reads_unsure_gains else beyond_budget(check)
+            )
+        self.results[tensor] = _unjudged(result) if is_disputed and not result.blame else result
 
         if result.blame:
             self._origins[tensor] = (tensor,)
@@ -49,19 +64,6 @@ class _TraceCheck:
             self._origins[tensor] = origins
         if self._view.gains and (result.blame or reads_unsure_gains or is_disputed):
             self._unsure_gains.add(tensor)
-
-    def _check(self, segment: Segment, origins: tuple[str, ...], reads_unsure_gains: bool) -> LayerResult:
-        tensor = segment.outputs[0]
-        check = self._passing_gains_on(segment) or LayerCheck(self._view, segment, self._assumptions)
-        if tensor in self._cleared:
-            return check.result(None)
-        if check.passes:
-            return check.check_details(has_sound_inputs=not origins and not reads_unsure_gains)
-        if origins and (bypassing := self._bypassing_faults(tensor)):
-            return replace(bypassing, bypasses=origins)
-        if reads_unsure_gains:
-            return check.result(None).skipped()
-        return check.decide(inputs_are_wrong=any(one.blame == "inputs" for one in self.results.values()))
 
     def _passing_gains_on(self, segment: Segment) -> LayerCheck | None:
         """A sum or a pool between equalized layers is right as the device holds its tensors, whatever their gains."""
@@ -71,9 +73,14 @@ class _TraceCheck:
             check = LayerCheck(self._view, segment, self._assumptions)
         return check if check.passes else None
 
-    def _bypassing_faults(self, tensor: str) -> LayerResult | None:
+    def _bypassing(self, tensor: str, origins: tuple[str, ...]) -> LayerResult | None:
         """A layer is clear if it is right once its faulty inputs are computed anew. Then only their dump is wrong."""
+        if not origins:
+            return None
         sound = self._view.matched.cuts.keys() - self._origins.keys()
         check = LayerCheck(self._view, Segment(self._view.network, [tensor], sound), self._assumptions)
-        result = check.result(None)
-        return result if check.passes and not result.is_blind else None
+        return replace(check.result(None), bypasses=origins) if check.passes and not check.is_too_coarse else None
+
+
+def _unjudged(result: LayerResult) -> LayerResult:
+    return replace(result, explained_db=None, is_blind=True)

@@ -9,7 +9,7 @@ import numpy as np
 from quantscope.core import Array, along
 from quantscope.device.diagnosis.view import DeviceView
 from quantscope.device.matching.forecast import computes
-from quantscope.model import Namer, Node, OrtSession, operators
+from quantscope.model import Layer, Namer, Node, OrtSession, operators
 from quantscope.model.segment import Segment, with_fed_constants
 from quantscope.targets.profile import Target
 
@@ -24,13 +24,12 @@ _DITHER_PERIOD = 65537  # a prime, so that no two channels get the same noise
 class Assumptions:
     """What is taken for granted where a trace does not show it.
 
-    `hidden_bits` is the width of tensors that it lacks, and `float_bits` that behind tensors dumped as floats.
+    `hidden_bits` is the width of tensors that it lacks.
     `weights` are the dequantized weights of an expected scheme, by the tensor that their layer writes.
     """
 
     target: Target
     hidden_bits: int | None
-    float_bits: int | None
     weights: Mapping[str, tuple[Array, Array]]
 
 
@@ -45,17 +44,17 @@ class NoiseModel:
     def __init__(self, view: DeviceView, segment: Segment, assumptions: Assumptions) -> None:
         self._view, self._segment, self._assumptions = view, segment, assumptions
         self._output = segment.outputs[0]
-        self._out_bits = view.bits(self._output) or assumptions.float_bits
+        self._out_bits = view.bits(self._output)
         layers = [layer for layer in segment.layers if computes(layer)]
         last = segment.nodes[-1] if segment.nodes else None
         self.hidden = [name for layer in layers if last not in layer.nodes for name in layer.outputs]
         if len(layers) == 1 and segment.layers[-1].tensor == self._output:
             self.hidden = []  # only moves follow it, so the output's step is its own
-        self._hidden_bits = _narrowest(assumptions.hidden_bits, self._out_bits) if self.hidden else None
-        self._bits = _narrowest(self._out_bits, self._hidden_bits, *map(view.bits, segment.sources))
+        self.hidden_bits = _narrowest(assumptions.hidden_bits, self._out_bits) if self.hidden else None
+        self.bits = _narrowest(self._out_bits, self.hidden_bits, *map(view.bits, segment.sources))
         self.weights, self._operands = _constants(segment)
-        is_wide = bool(self._bits and self._bits > 8)
-        narrow = ((layer, layer.narrow_inputs(assumptions.target)) for layer in layers if is_wide)
+        is_wide = bool(self.bits and self.bits > 8)
+        narrow = ((layer, _narrow_inputs(layer, assumptions.target)) for layer in layers if is_wide)
         self._narrow_operands = {layer.nodes[0].writes: names for layer, names in narrow if names}
 
     @property
@@ -65,7 +64,7 @@ class NoiseModel:
         has_constants = bool(self.weights or self._operands or self._narrow_operands)
         if not self._view.gains.keys().isdisjoint(self._segment.sources):
             return False
-        return not self._segment.nodes or not (self._bits and (has_constants or self.hidden or rounds_inputs))
+        return not self._segment.nodes or not (self.bits and (has_constants or self.hidden or rounds_inputs))
 
     def results(self, inputs: Mapping[str, Array], position: int) -> tuple[Array, list[Array]]:
         """With rounded weights, and with dithered ones. A few samples get several dithers each."""
@@ -87,13 +86,13 @@ class NoiseModel:
         return moved
 
     def _is_narrowed(self, name: str) -> bool:
-        bits = _narrowest(self._out_bits, self._hidden_bits)
+        bits = _narrowest(self._out_bits, self.hidden_bits)
         return (
             bool(bits) and self._view.network.dtypes[name].kind == "f" and (self._view.bits(name) or 32) > (bits or 0)
         )
 
     def _narrowed(self, inputs: Mapping[str, Array], position: int) -> dict[str, Array]:
-        bits, narrowed = _narrowest(self._out_bits, self._hidden_bits) or 32, {}
+        bits, narrowed = _narrowest(self._out_bits, self.hidden_bits) or 32, {}
         for name in filter(self._is_narrowed, (*self._segment.sources, *self._segment.model_inputs)):
             step = np.asarray(_HEADROOM * _largest(inputs[name]) / 2 ** (bits - 1))
             if own := self._view.bits(name):
@@ -104,7 +103,7 @@ class NoiseModel:
     @cached_property
     def _steps(self) -> dict[str, Array]:
         target, constants = self._assumptions.target, self._segment.graph.constants
-        bits = self._bits or 24  # as good as float32
+        bits = self.bits or 24  # as good as float32
         # A multiplier of 8 bits errs no more than weights of 8 bits do.
         is_coarse = "w8a16" in target.precisions or target.arithmetic.wide.multiplier_bits <= 8
         weight_bits = 8 if bits == 16 and is_coarse else bits
@@ -119,14 +118,20 @@ class NoiseModel:
     @cached_property
     def _expected(self) -> dict[str, tuple[Array, Array]]:
         known = self._assumptions.weights
-        layers = (layer for layer in self._segment.layers if layer.tensor in known)
-        return {layer.weight: known[layer.tensor] for layer in layers if layer.weight in self.weights}
+        layers = (self._view.network.layer_of[name] for name in known)
+        nodes = set(self._segment.nodes)
+        return {str(layer.weight): known[layer.tensor] for layer in layers if layer.nodes[0] in nodes}
+
+    @property
+    def expected_weights(self) -> dict[str, Array]:
+        """The expected scheme's, dequantized."""
+        return {name: values for name, (values, _) in self._expected.items()}
 
     @cached_property
     def _rounded(self) -> dict[str, Array]:
         constants = self._segment.graph.constants
         rounded = {name: _round(constants[name], step) for name, step in self._steps.items()}
-        return rounded | {name: values for name, (values, _) in self._expected.items()}
+        return rounded | self.expected_weights
 
     @cached_property
     def _dithers(self) -> list[dict[str, Array]]:
@@ -157,11 +162,11 @@ class NoiseModel:
     @cached_property
     def _session(self) -> OrtSession:
         graph = with_fed_constants(self._segment.graph, list(self._steps))
-        if not self._hidden_bits and not self._narrow_operands:
+        if not self.hidden_bits and not self._narrow_operands:
             return OrtSession(graph, optimize=False)
-        namer, hidden = Namer(graph), set(self.hidden if self._hidden_bits else ())
+        namer, hidden = Namer(graph), set(self.hidden if self.hidden_bits else ())
         share, narrow_share, tiny = namer("share"), namer("narrow_share"), namer("tiny")
-        widths = {share: self._hidden_bits or 8, narrow_share: 8}
+        widths = {share: self.hidden_bits or 8, narrow_share: 8}
         constants = {name: np.float32(_HEADROOM / 2 ** (bits - 1)) for name, bits in widths.items()}
         constants[tiny] = np.float32(1e-30)
         nodes: list[Node] = []
@@ -175,6 +180,13 @@ class NoiseModel:
                 nodes += _rounding_nodes(source, name, share, tiny, namer)
         constants_by_name = {**graph.constants, **{name: np.asarray(value) for name, value in constants.items()}}
         return OrtSession(replace(graph, nodes=tuple(nodes), constants=constants_by_name), optimize=False)
+
+
+def _narrow_inputs(layer: Layer, target: Target) -> list[str]:
+    """A multiplier of 16 x 8 bits takes the second of two activations as it takes weights."""
+    if layer.op == "MatMul" and not layer.weight and "w8a16" in target.precisions:
+        return [name for name in layer.nodes[0].inputs[1:] if name in layer.inputs]
+    return layer.narrow_inputs(target)
 
 
 def _rounding_nodes(source: str, result: str, share: str, tiny: str, namer: Namer) -> Iterator[Node]:

@@ -20,7 +20,7 @@ _CHANNEL_MARGIN = 32.0
 _ROUGH_FACTOR = 4.0
 _FEW_VALUES = 32
 # Noise that is always allowed, as a share of the signal: for fp16 and TF32 sums and short multipliers, for curves
-# that devices read from tables, and for saturation in tensors that the trace lacks.
+# that devices read from tables, and for bfloat16 or saturation in tensors that the trace lacks.
 _FLOOR, _CURVE_FLOOR, _HIDDEN_FLOOR = 1e-6, 1e-5, 1e-4
 _PLAIN = operators.WEIGHTED | operators.MOVES_DATA | operators.POOLS | {"Add", "Sub", "Mul", "Relu", "Clip", "Concat"}
 _SPATIAL = (operators.POOLS | operators.CONVOLUTIONS | {"Pad", "Resize"}) - {"GlobalAveragePool", "GlobalMaxPool"}
@@ -128,7 +128,9 @@ class LayerReplay:
 
     def measure(self, noise_model: NoiseModel) -> tuple[Residual, ErrorBudget]:
         is_plain = all(node.kind in _PLAIN for node in self.segment.nodes)
-        floor = _HIDDEN_FLOOR if noise_model.hidden else _FLOOR if is_plain else _CURVE_FLOOR
+        floor = _FLOOR if is_plain and not noise_model.hidden else _CURVE_FLOOR
+        if noise_model.hidden_bits or self.view.is_bfloat16(self.tensor):
+            floor = _HIDDEN_FLOOR
 
         def work(shard: range) -> tuple[Residual, ErrorBudget]:
             residual, budget = Residual(), ErrorBudget()

@@ -13,7 +13,10 @@ from quantscope.vendors.grids import find_step
 
 # With fewer distinct values than this, a float tensor may be on a grid without showing it.
 _FEW_LEVELS = 64
+# With fewer, taking the extremes for saturated would leave nothing to compare.
+_MIN_LEVELS = 6
 _UNSURE_GAIN = 0.5
+_SAME_STEP = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +35,7 @@ class _Resolution:
 
     bits: int | None
     step: float | None = None
+    is_bfloat16: bool = False
 
 
 @dataclass(eq=False)
@@ -50,6 +54,10 @@ class DeviceView:
     disputed: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
+        self._after_weights: set[str] = set()
+        for layer in self.network.layers:
+            if layer.weight or not self._after_weights.isdisjoint(layer.inputs):
+                self._after_weights.update(self.network.inner_tensors(layer), layer.outputs)
         self._grids = {name: self._find_grid(name) for name in self.matched.cuts}
         self.narrowest = min((grid.bits for grid in self._grids.values() if grid and grid.bits), default=None)
 
@@ -60,6 +68,9 @@ class DeviceView:
     def bits(self, tensor: str) -> int | None:
         """The width of the integers behind a tensor; None for floats and for tensors that the trace lacks."""
         return self._grid(tensor).bits if tensor in self._grids else None
+
+    def is_bfloat16(self, tensor: str) -> bool:
+        return self._grid(tensor).is_bfloat16
 
     def tensor(self, name: str, position: int) -> Tensor:
         """The device's codes, with an encoding that reads them in the model's units."""
@@ -113,16 +124,27 @@ class DeviceView:
         return self._grids[name] or _Resolution(self.narrowest)
 
     def _find_grid(self, name: str) -> _Resolution | None:
-        """None where the values are too few to tell."""
+        """None where the values are too few to tell, or would be on their grid in any run."""
         entry, tensor = self.matched.matches[name].entry, self.matched.read(name, 0)
         encoding = entry.grid or tensor.encoding
         if encoding and encoding.is_integer:
             return _Resolution(encoding.format.nominal.bits)
         levels = np.unique(tensor.codes[np.isfinite(tensor.codes)]).astype(np.float64)
         step = entry.step or (find_step([levels]) if tensor.codes.dtype != np.float16 else None)
+        if step and self._has_grid_in_fp32(name, step):
+            return None
+        if not step and len(levels) >= _FEW_LEVELS and not (np.frexp(levels)[0] * 256 % 1).any():
+            return _Resolution(None, is_bfloat16=True)
         if step and len(levels):
             return _Resolution(8 if levels[-1] - levels[0] < 256 * step else 16, step)
         return _Resolution(None) if len(levels) >= _FEW_LEVELS or tensor.codes.dtype == np.float16 else None
+
+    def _has_grid_in_fp32(self, name: str, step: float) -> bool:
+        """Pixels are whole numbers before any device rounds them, and stay evenly spaced when they are scaled."""
+        if name in self._after_weights:
+            return False
+        own = find_step([Segment(self.network, [name], ()).run(self.matched.feed(0))[name]])
+        return own is not None and abs(own / step - 1) < _SAME_STEP
 
 
 def _unrecorded(values: Array, grid: _Resolution) -> tuple[float, float, float]:
@@ -132,6 +154,7 @@ def _unrecorded(values: Array, grid: _Resolution) -> tuple[float, float, float]:
     if grid.bits is None:
         return 0.0, -np.inf, np.inf
     if grid.step is None:
-        return 2 * max(-low, high) / 2 ** (grid.bits - 1), -np.inf, np.inf
+        ends = (low or -np.inf, high or np.inf) if len(np.unique(finite)) >= _MIN_LEVELS else (-np.inf, np.inf)
+        return 2 * max(-low, high) / 2 ** (grid.bits - 1), *ends
     is_wide = high - low >= grid.step * 2**grid.bits / 4
     return grid.step, low if is_wide and low else -np.inf, high if is_wide and high else np.inf

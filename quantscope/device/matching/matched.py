@@ -8,8 +8,8 @@ import numpy as np
 
 from quantscope.core import Array, Feed, InputError, Sample, Shape, Tensor
 from quantscope.device.matching.layouts import squeezed
-from quantscope.device.matching.matching import match_trace
-from quantscope.model import Network, OrtSession, Segment, blaming
+from quantscope.device.matching.matching import Scales, match_trace
+from quantscope.model import Layer, Network, OrtSession, Segment, blaming, operators
 from quantscope.vendors.trace import Trace
 
 
@@ -17,10 +17,16 @@ class MatchedTrace:
     """A trace under the model's names, read lazily from any thread. `samples` are prepared, and in the trace's order.
 
     `cuts` are the matched real tensors from which later layers can be replayed, in execution order.
+    `expected` gives the scales of the scheme that the device should run, for a dump that holds codes without any.
     """
 
     def __init__(
-        self, network: Network, trace: Trace, samples: Sequence[Sample], user_map: Mapping[str, str | None]
+        self,
+        network: Network,
+        trace: Trace,
+        samples: Sequence[Sample],
+        user_map: Mapping[str, str | None],
+        expected: Scales | None = None,
     ) -> None:
         self.trace = trace
         self.samples = samples
@@ -29,9 +35,12 @@ class MatchedTrace:
         self._shapes = {self._input_shapes(network.shapes): network.shapes}
         self._shapes_at: dict[int, Mapping[str, Shape]] = {}
         self.network = replace(network, shapes=self.shapes(0))
-        matching = match_trace(self.network, trace, samples[0].inputs, user_map)
+        matching = match_trace(self.network, trace, samples[0].inputs, user_map, expected)
         self.matches, self.unmatched = matching.matches, matching.unmatched
-        self.unscaled, self.strays = matching.unscaled, matching.strays
+        self.unscaled, self.strays, self.borrowed = matching.unscaled, matching.strays, matching.borrowed
+        self.vouched = matching.vouched
+        weighted = (layer for layer in network.layers if layer.weight and layer.op in operators.WEIGHTED)
+        self._products = {layer.nodes[0]: layer for layer in weighted}
         self.cuts = {
             name: match
             for name, match in self.matches.items()
@@ -40,6 +49,14 @@ class MatchedTrace:
 
     def feed(self, position: int) -> Feed:
         return self.samples[position].inputs
+
+    def holds(self, layer: Layer) -> bool:
+        """Whether the trace has its output, or the product inside it."""
+        return layer.tensor in self.cuts or bool(layer.weight and layer.nodes[0].writes[0] in self.cuts)
+
+    def weighted_layers(self, tensor: str) -> list[Layer]:
+        """Those whose weights its segment multiplies by, in order."""
+        return [self._products[node] for node in self.segment(tensor).nodes if node in self._products]
 
     def segment(self, tensor: str) -> Segment:
         """What computes a tensor from the trace's nearest earlier ones."""

@@ -1,19 +1,34 @@
-"""Ties a trace's tensors to a model's: by the user's map, by name, by value, and last by order."""
+"""Ties a trace's tensors to a model's: by the user's map, by name, by value, and last by order.
+
+A name proposes a match. It stands unless the values show that the entry is another tensor.
+"""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from quantscope.core import Array, Feed, InputError
+from quantscope.core import Encoding, Feed, InputError, listing
+from quantscope.device.matching.copies import find_copies
+from quantscope.device.matching.doubts import contradicted
 from quantscope.device.matching.forecast import computes
 from quantscope.device.matching.layouts import Layout, squeezed
-from quantscope.device.matching.names import Claim, Match, claims_by_name, comparable_tensors, left_out_by_map
+from quantscope.device.matching.names import (
+    Claim,
+    Match,
+    claims_by_hint,
+    claims_by_name,
+    comparable_tensors,
+    left_out_by_map,
+)
 from quantscope.device.matching.pool import Pool
+from quantscope.device.matching.scales import on_grid
 from quantscope.device.matching.walk import Walk
 from quantscope.model import Network
+from quantscope.vendors.stored import may_be_codes
 from quantscope.vendors.trace import Trace, TraceEntry
 
-_COPY_DB = 20.0
+Scales = Callable[[], Mapping[str, Encoding]]
+NO_SCALE = "Name the scheme that has the scales as `expect`, dump dequantized values, or write a native manifest."
 _NO_FIT = "no tensor of the model has its name or its values"
 
 
@@ -22,19 +37,35 @@ class Matching:
     """A trace's entries tied to a model's tensors.
 
     `matches` are by tensor, in execution order. `unmatched` gives the reason for each other entry. Of those,
-    `unscaled` hold integers with no scale, and `strays` may still be some layer's output.
+    `unscaled` hold integers with no scale, and `strays` may still be some layer's output. `borrowed` are the
+    tensors whose codes were read with the expected scheme's scale. `vouched` tensors have no entry, but their
+    successors show that the device had them right.
     """
 
     matches: Mapping[str, Match]
     unmatched: Mapping[str, str]
     unscaled: Sequence[str]
     strays: Collection[str]
+    borrowed: Sequence[str]
+    vouched: Collection[str]
 
 
-def match_trace(network: Network, trace: Trace, feed: Feed, user_map: Mapping[str, str | None]) -> Matching:
-    """`feed` is the trace's first sample, and the one whose shapes `network` has."""
-    pool = Pool(network)
-    claims = _checked(claims_by_name(network, trace, user_map), network, pool)
+def match_trace(
+    network: Network, trace: Trace, feed: Feed, user_map: Mapping[str, str | None], expected: Scales | None
+) -> Matching:
+    """`feed` is the trace's first sample, whose shapes `network` has. `expected` is asked only for bare codes."""
+    scales: dict[str, Encoding] = {}
+    pool = Pool(network, scales)
+    bare = [
+        one.name for one in trace.entries if not (held := pool.stored(one)).encoding and may_be_codes(held.codes.dtype)
+    ]
+    scales |= expected() if bare and expected else {}
+    if bare and not scales and not any(pool.stored(entry).encoding for entry in trace.entries):
+        raise InputError(f"it holds integer codes but no scale for them: {listing(bare)}. {NO_SCALE}")
+
+    claims = claims_by_name(network, trace, user_map)
+    doubted = {tensor: claims.pop(tensor) for tensor in contradicted(network, feed, claims, pool)}
+    claims = _checked(claims, network, pool)
     claimed = {claim.entry.name: tensor for tensor, found in claims.items() for claim in found}
     reasons = dict.fromkeys(left_out_by_map(trace, user_map), "the map leaves it out")
     unscaled = []
@@ -43,29 +74,39 @@ def match_trace(network: Network, trace: Trace, feed: Feed, user_map: Mapping[st
             reasons[entry.name] = "the device added it"
         elif entry.name in network.graph.constants:
             reasons[entry.name] = "it is a constant of the model"
-        elif (stored := pool.stored(entry)).encoding is None:
-            reasons[entry.name] = f"it holds {stored.codes.dtype} values with no scale"
-            unscaled.append(entry.name)
-        else:
+        elif (stored := pool.stored(entry)).encoding or (scales and entry.name in bare):
             pool.free[entry.name] = entry
+        else:
+            reasons[entry.name] = f"it holds {stored.codes.dtype} values with no scale"
+            unscaled += [] if scales else [entry.name]  # beside codes, wider integers are a kernel's sums
 
-    walk = Walk(network, feed, trace, claims, pool)
+    proposals = claims_by_hint(network, trace, pool.free.values()) | doubted
+    walk = Walk(network, feed, trace, claims, proposals, pool)
     walk.run()
     matches = walk.matches
-    used = {match.entry.name for match in matches.values()}
+    used = {match.entry.name for match in matches.values()} | walk.copies.keys()
     for tensor, (claim, *_) in claims.items():  # integers, and tensors whose size depends on values
         if tensor not in matches and claim.entry.name not in used:
             layouts = () if tensor in network.data_dependent else pool.layouts(claim.entry, network.shapes[tensor])
             matches[tensor] = Match(claim.entry, layouts[0] if layouts else None, claim.matched_by)
 
-    reasons |= _copies(pool, {name: walk.values[name] for name in matches if name in walk.values})
-    leftovers = [entry for entry in pool.free.values() if entry.name not in reasons]
-    matches |= _match_by_order(network, trace, matches, leftovers, pool)
     reasons |= {name: f"another tensor of the trace stands for {tensor!r}" for name, tensor in claimed.items()}
+    reasons |= {
+        name: f"it repeats {tensor!r}" for name, tensor in (find_copies(pool, walk.values) | walk.copies).items()
+    }
+    leftovers = [entry for entry in pool.free.values() if entry.name not in reasons]
+    matches |= _match_by_order(network, trace, matches, leftovers, pool, walk.vouched)
     used = {match.entry.name for match in matches.values()}
     unmatched = {entry.name: reasons.get(entry.name, _NO_FIT) for entry in trace.entries if entry.name not in used}
-    ordered = {name: matches[name] for name in comparable_tensors(network) if name in matches}
-    return Matching(ordered, unmatched, unscaled, {*unscaled, *(unmatched.keys() - reasons.keys())})
+    borrowed = {
+        tensor: replace(match, entry=on_grid(match.entry, grid))
+        for tensor, match in matches.items()
+        if match.entry.name in bare and (grid := pool.encoding(match.entry, tensor))
+    }
+    ordered = {name: borrowed.get(name, matches[name]) for name in comparable_tensors(network) if name in matches}
+    return Matching(
+        ordered, unmatched, unscaled, {*unscaled, *(unmatched.keys() - reasons.keys())}, list(borrowed), walk.vouched
+    )
 
 
 def _checked(claims: dict[str, list[Claim]], network: Network, pool: Pool) -> dict[str, list[Claim]]:
@@ -83,32 +124,28 @@ def _checked(claims: dict[str, list[Claim]], network: Network, pool: Pool) -> di
                 "has. Its file is cut or from another model: dump it again, or leave it out with `map`."
             )
         if network.dtypes[tensor].kind == "f":
-            found = [claim for claim in found if pool.stored(claim.entry).encoding is not None]
+            found = [claim for claim in found if pool.encoding(claim.entry, tensor)]
         if not found:
             raise InputError(
                 f"tensor {entry.name!r} holds {stored.codes.dtype} codes but has no scale, so it cannot be compared "
-                f"with {tensor!r}. Give its scale and zero point in a manifest, or leave it out with `map`."
+                f"with {tensor!r}. {NO_SCALE} `map` can leave it out."
             )
         kept[tensor] = found
     return kept
 
 
-def _copies(pool: Pool, matched: Mapping[str, Array]) -> dict[str, str]:
-    """The free entries that repeat a matched tensor, in another layout or precision."""
-    reasons = {}
-    for tensor, values in matched.items() if pool.free else ():
-        for entry in pool.nearest(values, 2):
-            if (fit := pool.fit(entry, tensor, values)) and fit.score >= _COPY_DB:
-                reasons[entry.name] = f"it is close to {tensor!r}, which another tensor of the trace stands for"
-    return reasons
-
-
 def _match_by_order(
-    network: Network, trace: Trace, matches: Mapping[str, Match], entries: list[TraceEntry], pool: Pool
+    network: Network,
+    trace: Trace,
+    matches: Mapping[str, Match],
+    entries: list[TraceEntry],
+    pool: Pool,
+    vouched: Collection[str],
 ) -> dict[str, Match]:
     """The last resort: an entry that fits nothing by value, where only one tensor is left for it.
 
     Every such match is doubtful. In an ordered trace, an entry must lie between its tensor's matched neighbours.
+    Later tensors have shown that the `vouched` ones were right, so such an entry is a helper of the device's own.
     """
     places = {entry.name: place for place, entry in enumerate(trace.entries)}
     spans = _spans(network, {tensor: places[match.entry.name] for tensor, match in matches.items()}, len(places))
@@ -128,13 +165,13 @@ def _match_by_order(
         if chosen and (trace.is_ordered or len(group) == 1) and found.keys().isdisjoint(chosen):
             for tensor, entry in zip(chosen, group, strict=True):
                 found[tensor] = Match(entry, _layout(entry, tensor, network, pool), "order", doubtful=True)
-    return found
+    return {tensor: match for tensor, match in found.items() if tensor not in vouched}
 
 
 def _layout(entry: TraceEntry, tensor: str, network: Network, pool: Pool) -> Layout | None:
     """With no values to go by, neither padding nor a reshape is assumed."""
     stored, shape = pool.stored(entry).codes.shape, network.shapes[tensor]
-    for layout in pool.layouts(entry, shape):
+    for layout in pool.layouts(entry, shape) if pool.encoding(entry, tensor) else ():
         if layout.multiple == 1 and (len(stored) == 1 or squeezed(layout.stored_shape(shape)) == squeezed(stored)):
             return layout
     return None

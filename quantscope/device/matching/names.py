@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from quantscope.core import InputError, nearest
@@ -14,11 +14,15 @@ from quantscope.vendors.trace import Trace, TraceEntry
 
 @dataclass(frozen=True)
 class Claim:
-    """An entry that its name ties to a tensor. With `is_alias`, only another name for it does."""
+    """An entry that its name ties to a tensor. With `is_alias`, only another name for it does.
+
+    With `is_node`, the name is that of the node or layer that writes the tensor.
+    """
 
     entry: TraceEntry
     matched_by: MatchedBy
     is_alias: bool = False
+    is_node: bool = False
 
 
 @dataclass(frozen=True)
@@ -39,9 +43,8 @@ def comparable_tensors(network: Network) -> list[str]:
 
 def claims_by_name(network: Network, trace: Trace, user_map: Mapping[str, str | None]) -> dict[str, list[Claim]]:
     """For each tensor, the entries that the surest rule ties to it. Several may share a name, as reformats do."""
-    tensors = comparable_tensors(network)
-    own = {alias: name for name in tensors for alias in network.aliases.get(name, ())} | {n: n for n in tensors}
-    known = _node_names(network, set(tensors)) | own
+    names = _Names(network, trace)
+    known = names.known
     claims: dict[str, list[Claim]] = {}
     taken = set()
     for entry, wanted in _mapped(trace, user_map):
@@ -56,24 +59,51 @@ def claims_by_name(network: Network, trace: Trace, user_map: Mapping[str, str | 
             raise InputError(f"map: two of the trace's tensors are mapped to {known[wanted]!r}. Remove one.")
         claims[known[wanted]] = [Claim(entry, "map")]
 
-    rules: list[tuple[MatchedBy, Mapping[str, str], Callable[[str], str]]] = [
-        ("name", own, str),
-        ("renaming", _rewritten(own, trace.device_names), str),
-        ("name", known, str),
-        ("renaming", _rewritten(known, trace.device_names), str),
-        ("renaming", _rewritten(known, lambda name: [_plain(name)]), _plain),
-    ]
-    for matched_by, table, spell in rules:
-        found = defaultdict(list)
-        for entry in trace.entries:
-            named = (table.get(spell(name)) for name in (entry.name, *entry.aliases))
-            tensor = next(filter(None, named), None)
-            is_free = entry.name not in taken and entry.name not in network.graph.constants
-            if tensor and tensor not in claims and is_free:
-                found[tensor].append(Claim(entry, matched_by, is_alias=spell(entry.name) not in table))
-                taken.add(entry.name)
-        claims |= found
-    return claims
+    free = [entry for entry in trace.entries if entry.name not in taken]
+    return claims | names.claims(free, lambda entry: (entry.name, *entry.aliases), claims)
+
+
+def claims_by_hint(network: Network, trace: Trace, entries: Iterable[TraceEntry]) -> dict[str, list[Claim]]:
+    hinted = [entry for entry in entries if entry.hints]
+    return _Names(network, trace).claims(hinted, lambda entry: entry.hints, ()) if hinted else {}
+
+
+class _Names:
+    """The model's names for its tensors, and the forms that a device may give them."""
+
+    def __init__(self, network: Network, trace: Trace) -> None:
+        tensors, self._constants = comparable_tensors(network), network.graph.constants
+        # In a quantized model, the name from before a QuantizeLinear stands for its result if the entry is rounded.
+        self._rounded = {alias: name for name in tensors for alias in network.aliases.get(name, ())}
+        own = self._rounded | {name: name for name in tensors}
+        self.known = _node_names(network, set(tensors)) | own
+        self._rules: list[tuple[MatchedBy, Mapping[str, str], Callable[[str], str], bool]] = [
+            ("name", own, str, False),
+            ("renaming", _rewritten(own, trace.device_names), str, False),
+            ("name", self.known, str, True),
+            ("renaming", _rewritten(self.known, trace.device_names), str, True),
+            ("renaming", _rewritten(own, lambda name: [_plain(name)]), _plain, False),
+            ("renaming", _rewritten(self.known, lambda name: [_plain(name)]), _plain, True),
+        ]
+
+    def claims(
+        self, entries: Iterable[TraceEntry], names_of: Callable[[TraceEntry], Iterable[str]], taken: Collection[str]
+    ) -> dict[str, list[Claim]]:
+        """Of tensors other than those `taken`."""
+        claims: dict[str, list[Claim]] = {}
+        free = {entry.name: entry for entry in entries if entry.name not in self._constants}
+        for matched_by, table, spell, is_node in self._rules:
+            found = defaultdict(list)
+            for entry in list(free.values()):
+                tensor = next(filter(None, (table.get(spell(name)) for name in names_of(entry))), "")
+                if entry.step or (entry.grid and entry.grid.is_integer):
+                    tensor = self._rounded.get(tensor, tensor)
+                if tensor and tensor not in claims and tensor not in taken:
+                    found[tensor].append(
+                        Claim(free.pop(entry.name), matched_by, spell(entry.name) not in table, is_node)
+                    )
+            claims |= found
+        return claims
 
 
 def left_out_by_map(trace: Trace, user_map: Mapping[str, str | None]) -> set[str]:

@@ -1,17 +1,21 @@
 """The first sample of a trace's tensors, searchable by value."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from quantscope.core import Array, Shape, Tensor, decibels, left_out, power
+from quantscope.core import Array, Encoding, Shape, Tensor, decibels, left_out, power
 from quantscope.device.matching.layouts import Layout, layouts_between, squeezed
+from quantscope.device.matching.scales import grid_for
 from quantscope.model import Network
 from quantscope.vendors.trace import TraceEntry
 
 # Scores stop here, so that two fits that differ only by float32's noise tie.
 PERFECT_DB = 100.0
+# Unrelated tensors score under 10 dB, and a healthy int8 layer 20 dB or more.
+LIKELY_DB = 10.0
+CLEAR_DB = 6.0
 # A fit is this much less convincing if it needs a gain for each channel.
 _GAIN_PENALTY_DB = 3.0
 _MIN_VALUES_PER_GAIN = 16
@@ -65,13 +69,27 @@ class _Sketches:
 
 
 class Pool:
-    """A trace's entries on its first sample. `free` are those that no tensor has taken yet, in the trace's order."""
+    """A trace's entries on its first sample. `free` are those that no tensor has taken yet, in the trace's order.
 
-    def __init__(self, network: Network) -> None:
-        self._network = network
+    Codes without a scale are read with the one that `scales` has for the tensor that they are held against.
+    """
+
+    def __init__(self, network: Network, scales: Mapping[str, Encoding]) -> None:
+        self._network, self._scales = network, scales
         self._stored: dict[str, Tensor] = {}
         self.free: dict[str, TraceEntry] = {}
         self._by_shape: dict[Shape, _Sketches] = {}
+
+    def among(self, entries: Iterable[TraceEntry]) -> "Pool":
+        """One in which only these are free."""
+        pool = Pool(self._network, self._scales)
+        pool._stored, pool.free = self._stored, {entry.name: entry for entry in entries}
+        return pool
+
+    def encoding(self, entry: TraceEntry, tensor: str) -> Encoding | None:
+        """The entry's, if it stands for that tensor."""
+        stored = self.stored(entry)
+        return stored.encoding or grid_for(stored.codes.dtype, self._scales.get(tensor))
 
     def stored(self, entry: TraceEntry) -> Tensor:
         if entry.name not in self._stored:
@@ -101,7 +119,8 @@ class Pool:
 
     def fits(self, entry: TraceEntry, tensor: str, predicted: Array) -> list[Fit]:
         """One for each layout, the likeliest first."""
-        return [self._fit(entry, layout, tensor, predicted) for layout in self.layouts(entry, predicted.shape)]
+        layouts = self.layouts(entry, predicted.shape) if self.encoding(entry, tensor) else ()
+        return [self._fit(entry, layout, tensor, predicted) for layout in layouts]
 
     def fit(self, entry: TraceEntry, tensor: str, predicted: Array) -> Fit | None:
         """In the likeliest layout, unless another is clearly the right one."""
@@ -112,7 +131,7 @@ class Pool:
         return best if best.score > max(fits[0].score, 0) + 3 else fits[0]
 
     def _fit(self, entry: TraceEntry, layout: Layout, tensor: str, predicted: Array) -> Fit:
-        stored = self.stored(entry)
+        stored = Tensor(self.stored(entry).codes, self.encoding(entry, tensor))
         held = layout.restore(stored, predicted.shape)
         values = held.as_operand()
         same_shape = squeezed(stored.codes.shape) == squeezed(predicted.shape) and layout == Layout()
@@ -142,11 +161,16 @@ class Pool:
     def _sketches(self, shape: Shape) -> _Sketches:
         if shape not in self._by_shape:
             self._by_shape[shape] = _Sketches(
-                (entry.name, layout.restore(self.stored(entry), shape).as_operand())
+                (entry.name, _real(layout.restore(self.stored(entry), shape)))
                 for entry in self.free.values()
                 for layout in self.layouts(entry, shape)
             )
         return self._by_shape[shape]
+
+
+def _real(tensor: Tensor) -> Array:
+    """Bare codes are near enough to real values once they are about zero."""
+    return tensor.as_operand() if tensor.encoding else tensor.codes - np.median(tensor.codes)
 
 
 def _ratio(signal: float, noise: float) -> float:

@@ -42,9 +42,9 @@ def open_dump(path: Path, artifacts: Path | None) -> Trace:
         files = find(path, "*.npz") if path.is_dir() else [path]
         samples = {file: _arrays_in(file) for file in files}
     if_empty = f"{path} holds no arrays. Save each tensor as NAME.npy, or all of them in one .npz."
-    entries, unscaled = plain_entries(path, samples, if_empty)
+    entries = plain_entries(samples, if_empty)
     names = tuple(sample.name if sample.is_dir() else sample.stem for sample in samples)
-    return Trace("npy", names, entries, (*stale, *unscaled), tuple(files), is_ordered=False, device_names=device_names)
+    return Trace("npy", names, entries, tuple(stale), tuple(files), is_ordered=False, device_names=device_names)
 
 
 @contextmanager

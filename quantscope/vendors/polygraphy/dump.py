@@ -60,7 +60,7 @@ def open_dump(path: Path, artifacts: Path | None, runner: str | None = None) -> 
         for number, iteration in enumerate(iterations)
     }
     if_empty = f"{path} holds no outputs for {name}. Run polygraphy again with --save-outputs."
-    entries, warnings = plain_entries(path, samples, if_empty)
+    entries, warnings = plain_entries(samples, if_empty), []
     if runner is None and name.startswith(_REFERENCE_RUNNER):
         warnings.append(f"{path.name} has only onnxruntime's outputs. For TensorRT's, run polygraphy with --trt.")
     elif runner is None and len(results.lst) > 1:

@@ -7,16 +7,21 @@ from pathlib import Path
 
 import numpy as np
 
-from quantscope.core import Array, InputError, Tensor, listing
+from quantscope.core import Array, Encoding, InputError, Tensor, listing
 from quantscope.vendors.files import find, require_same_tensors, side_text, size_of, stale_warnings
-from quantscope.vendors.grids import find_step
+from quantscope.vendors.grids import as_codes, find_step
+from quantscope.vendors.rknn.encodings import read_tensors
 from quantscope.vendors.stored import MAX_ELEMENTS, may_be_codes, npy_file, plain_entry, read_bytes
 from quantscope.vendors.trace import Trace, TraceEntry
 
 USES_ARTIFACTS = True
 _MAP = "map_name_to_file.txt"
+_CFG = "*.quantization.cfg"
 _RUNS = ("runtime", "simulator", "golden")
 _SUFFIX = re.compile(r"(_shape4_.+|[-_](int8|int16|float16|float32|rs|mm|conv|sw|tp|shape4))$")
+_CONVERSION = re.compile(r"[-_](int8|int16|float16|float32)$")
+# Half of the last printed digit, and float32's own rounding.
+_PRINTED, _FLOAT32 = 5.01e-7, 2.0**-23
 # A value takes at least a digit and a line end.
 _MAX_TEXT_BYTES = 2 * MAX_ELEMENTS
 _NOT_THE_BOARD = {
@@ -60,8 +65,8 @@ def open_dump(path: Path, artifacts: Path | None) -> Trace:
     samples = {snapshot / run: _files(snapshot, run) for snapshot in snapshots}
     require_same_tensors(samples)
     stems = list(samples[snapshots[0] / run])
-    map_path = artifacts if artifacts and not artifacts.is_dir() else (artifacts or snapshots[0]) / _MAP
-    names = read_map(map_path) if artifacts or map_path.exists() else {}
+    map_path, cfg_path = _side_files(path, snapshots[0], artifacts)
+    names = read_map(map_path) if map_path.exists() else {}
     warnings = [_NOT_THE_BOARD[run]] if run in _NOT_THE_BOARD else []
     warnings += stale_warnings([list(files.values()) for files in samples.values()])
     if names:
@@ -76,9 +81,68 @@ def open_dump(path: Path, artifacts: Path | None) -> Trace:
     entries = tuple(_entry(names.get(stem, stem), [files[stem] for files in samples.values()]) for stem in stems)
     if len({entry.name for entry in entries}) < len(entries):
         raise InputError(f"{map_path} gives one name to two files. Copy it again.")
-    read = (*(files[stem] for files in samples.values() for stem in stems), *([map_path] if names else []))
+    entries = _in_fp16(entries, len(samples))
+    if cfg_path:
+        entries = _on_grids(entries, len(samples), cfg_path)
+        if not any(entry.grid for entry in entries):
+            warnings.append(
+                f"No tensor is on its grid in {cfg_path.name}, which is from another build. It was not used."
+            )
+    read = [*(files[stem] for files in samples.values() for stem in stems), *([map_path] if names else [])]
     folders = tuple(snapshot.name for snapshot in snapshots)
-    return Trace("rknn", folders, entries, tuple(warnings), read, bool(names), device_names)
+    return Trace(
+        "rknn", folders, entries, tuple(warnings), (*read, *filter(None, [cfg_path])), bool(names), device_names
+    )
+
+
+def _side_files(path: Path, snapshot: Path, artifacts: Path | None) -> tuple[Path, Path | None]:
+    """Where the map is or would be, and the quantization.cfg. The toolkit writes that one beside its snapshots."""
+    if artifacts and not artifacts.is_dir():
+        return (snapshot / _MAP, artifacts) if artifacts.suffix == ".cfg" else (artifacts, None)
+    folders = [artifacts] if artifacts else [snapshot, path, path.parent]
+    found = next(filter(None, (find(folder, _CFG) for folder in folders)), [])
+    has_map = bool(artifacts and (artifacts / _MAP).exists())
+    if artifacts and not has_map and len(found) != 1:
+        raise InputError(f"{artifacts} has no {_MAP}, and not one {_CFG}. Give the file itself.")
+    return (artifacts if artifacts and has_map else snapshot) / _MAP, found[0] if len(found) == 1 else None
+
+
+def _in_fp16(entries: tuple[TraceEntry, ...], samples: int) -> tuple[TraceEntry, ...]:
+    """An fp16 build's tensors in their own type. Pixels are on that grid in any build, so most tensors must be."""
+
+    def is_half(values: Array) -> bool:
+        with np.errstate(over="ignore", invalid="ignore"):
+            gaps = np.abs(values.astype(np.float16).astype(np.float64) - values)
+        return values.dtype == np.float32 and not (gaps > _PRINTED + _FLOAT32 * np.abs(values)).any()
+
+    def halved(entry: TraceEntry) -> TraceEntry:
+        return replace(entry, read=lambda sample: Tensor.plain(entry.read(sample).codes.astype(np.float16)), step=None)
+
+    half = {one.name for one in entries if all(is_half(one.read(sample).codes) for sample in range(samples))}
+    if 2 * sum(one.name in half and not one.step for one in entries) <= len(entries):
+        half -= {entry.name for entry in entries if entry.step}
+    return tuple(halved(entry) if entry.name in half else entry for entry in entries)
+
+
+def _on_grids(entries: tuple[TraceEntry, ...], samples: int, cfg_path: Path) -> tuple[TraceEntry, ...]:
+    """As codes, where the values confirm the file. It also lists tensors inside layers, which are never rounded."""
+    recorded = read_tensors(side_text(cfg_path), cfg_path)
+
+    def on_grid(entry: TraceEntry) -> TraceEntry:
+        found = (recorded.get(entry.name + suffix) for suffix in ("", "_int8", "_int16"))
+        given = next((one for one in found if one and one.format.is_integer and one.scale.size == 1), None)
+        if given is None:
+            return entry
+        grid = Encoding.of(given.format.dtype, given.scale, given.zero_point)
+
+        def read(sample: int) -> Tensor:
+            return as_codes(entry.read(sample).as_operand(), grid)
+
+        return (
+            replace(entry, read=read, grid=grid) if all(read(at).encoding == grid for at in range(samples)) else entry
+        )
+
+    return tuple(map(on_grid, entries))
 
 
 def _files(snapshot: Path, run: str) -> dict[str, Path]:
@@ -146,15 +210,18 @@ def _parse(path: Path) -> Array:
 
 
 def _entry(name: str, files: list[Path]) -> TraceEntry:
-    aliases = [name]
-    while (shorter := _SUFFIX.sub("", aliases[-1])) not in ("", aliases[-1]):
-        aliases.append(shorter)
+    forms = [name]
+    while (shorter := _SUFFIX.sub("", forms[-1])) not in ("", forms[-1]):
+        forms.append(shorter)
+    # A conversion keeps the values. After any other suffix, the file may hold another tensor or axis order.
+    aliases = tuple(forms[1:2]) if _CONVERSION.search(name) else ()
+    hints = tuple(forms[1:])
     if all(file.suffix == ".npy" for file in files):
         arrays = [npy_file(file) for file in files]
         if may_be_codes(arrays[0].dtype):
             raise InputError(f"There is no scale for the integers in {files[0]}. Describe it with a native manifest.")
         step = find_step(array.load() for array in arrays) if arrays[0].dtype.kind == "f" else None
-        return replace(plain_entry(name, arrays, tuple(aliases[1:])), step=step)
+        return replace(plain_entry(name, arrays, aliases), step=step, hints=hints)
 
     def read(sample: int) -> Tensor:
         file = files[sample]
@@ -167,4 +234,4 @@ def _entry(name: str, files: list[Path]) -> TraceEntry:
             "It was cut short; copy it again."
         )
     step = find_step(read(sample).codes for sample in range(len(files)))
-    return TraceEntry(name, read, aliases=tuple(aliases[1:]), step=step)
+    return TraceEntry(name, read, aliases=aliases, step=step, hints=hints)

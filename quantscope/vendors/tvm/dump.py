@@ -62,10 +62,10 @@ def open_dump(path: Path, artifacts: Path | None) -> Trace:
     for dump in dumps:
         samples[dump], is_ordered = _activations(dump, nodes)
     if_empty = f"{dumps[0]} holds no layer outputs. Call run() on the debug executor, and copy its dump."
-    entries, warnings = plain_entries(path, samples, if_empty)
+    entries = plain_entries(samples, if_empty)
     names = tuple(dump.relative_to(path).parts[0] if len(dumps) > 1 else "0" for dump in dumps)
     files = (*dumps, *([graph] if nodes else []))
-    return Trace("tvm", names, entries, tuple(warnings), files, is_ordered)
+    return Trace("tvm", names, entries, (), files, is_ordered)
 
 
 def _dumps(folder: Path) -> list[Path]:
