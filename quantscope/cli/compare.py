@@ -8,7 +8,7 @@ from quantscope.cli.outcome import finish
 
 
 def compare_command(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="The fp32 ONNX model.", show_default=False)],
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="The fp32 .onnx or .tflite file.", show_default=False)],
     trace: Annotated[Path, typer.Argument(metavar="TRACE", help="The device's dump.", show_default=False)],
     inputs: Annotated[Path, typer.Option(metavar="X.npz", help="The trace's samples in order, as the model is fed.")],
     artifacts: Annotated[Path | None, typer.Option(metavar="DIR", help="The vendor compiler's output.")] = None,

@@ -148,8 +148,8 @@ class Experiment:
             return self._imported[scheme.encodings]
         if self.loaded.model.recorded is None:
             raise InputError(
-                f"{where}: `encodings: model` needs a QDQ model, and {self.config.model.path.name} has no "
-                "QuantizeLinear nodes. Use `precision: int8` to quantize it."
+                f"{where}: `encodings: model` needs a QDQ model or another quantized file, and "
+                f"{self.config.model.path.name} is all float. Use `precision: int8` to quantize it."
             )
         return self.loaded.model.recorded, ()
 

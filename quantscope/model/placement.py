@@ -9,6 +9,7 @@ from quantscope.model.graph import Graph, Node
 from quantscope.model.layers import Layer
 from quantscope.model.network import Network
 from quantscope.model.node_facts import NodeFacts
+from quantscope.model.read import LAYOUT_SUFFIXES
 from quantscope.targets.support import Fallback, OperatorLimits, OperatorSupport, spelled
 
 # TopK's order depends on values too, but not its size.
@@ -47,6 +48,10 @@ def find_steps(network: Network) -> list[Step]:
     steps = [Step(one.name, one.op, one.nodes, network.macs(one), one) for one in network.layers if one.nodes]
     # By what they write, since a transform gives a graph new nodes.
     owned = {name for step in steps for node in step.nodes for name in node.writes}
+    # A quantized file's rounding of its inputs is what an Input layer stands for in any other.
+    fed = {spec.name for spec in graph.inputs}
+    roundings = [one for one in network.layers if one.node_ops == ["QuantizeLinear"] and fed.issuperset(one.inputs)]
+    steps = [step for step in steps if step.layer not in roundings]
     loose_macs = {node.writes: count for node, count in network.loose_macs.items()}
     data = {spec.name for spec in graph.inputs}
     for node in graph.nodes:
@@ -88,6 +93,8 @@ def meets(limits: OperatorLimits, node: Node, network: Network) -> bool:
 
 
 def _placed(step: Step, network: Network, support: OperatorSupport, dynamic: Collection[str]) -> OffAccelerator | None:
+    if step.op == "Transpose" and step.name.endswith(LAYOUT_SUFFIXES):
+        return None
     # What is fused into a node, such as a Relu, goes where that goes.
     main = next((node for node in step.nodes if node.op == step.op), None)
     if main:

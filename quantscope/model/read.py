@@ -19,6 +19,8 @@ from quantscope.model.proto import CONVERSION_ERRORS, from_proto
 from quantscope.model.recorded import Recorded
 
 OLDEST_OPSET = 7
+# They end the names of the Transpose nodes that a .tflite file does not have: to channels last, and to first.
+LAYOUT_SUFFIXES = ("#nhwc", "#nchw")
 
 
 @dataclass(frozen=True)

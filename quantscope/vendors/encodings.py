@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 from quantscope.core import InputError, parse_json
 from quantscope.model import Model, Network, Recorded
+from quantscope.model.read import is_tflite
 from quantscope.quant.imported.assemble import assemble
 from quantscope.quant.imported.by_name import place_by_name
 from quantscope.quant.imported.by_structure import place_by_structure
-from quantscope.quant.imported.placed import QdqFile
+from quantscope.quant.imported.placed import RUN_THE_FILE, QdqFile
 from quantscope.quant.imported.quantizers import Quantizers
 from quantscope.targets.profile import Target
 from quantscope.vendors.aimet import encodings as aimet
@@ -60,6 +61,8 @@ def import_encodings(path: Path, model: Model, network: Network, target: Target)
     path = Path(path)
     if model.recorded and path.is_file() and path.samefile(model.path):
         return ImportedEncodings(model.recorded, [])
+    if path.is_file() and is_tflite(path):
+        raise InputError(f"{path} is a whole model, and its encodings are not carried over to another. {RUN_THE_FILE}")
     if is_onnx(path):
         placed = place_by_structure(path, model, network, target)
     else:

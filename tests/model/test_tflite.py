@@ -137,6 +137,39 @@ def test_a_float_file_is_quantized_as_the_converter_does_it(tmp_path):
     assert run.outputs[0].sqnr_db == pytest.approx(expected, abs=1)
 
 
+def assembled(folder, codes, graph, buffers):
+    model, builder = schema.ModelT(3, codes, [graph]), flatbuffers.Builder()
+    model.buffers = [schema.BufferT(), *(schema.BufferT(list(one.tobytes())) for one in buffers)]
+    builder.Finish(model.Pack(builder), b"TFL3")
+    (folder / "model.tflite").write_bytes(builder.Output())
+    return folder / "model.tflite"
+
+
+def test_sparse_weights_in_mediapipes_transposed_convolution(tmp_path):
+    """Blocks of two input channels; the four taps keep the second block, none, both and the first."""
+    lists = [schema.SparseIndexVector.Int32Vector, schema.Int32VectorT([0, 1, 1, 3, 4])]
+    lists += [schema.SparseIndexVector.Uint8Vector, schema.Uint8VectorT([1, 0, 1, 0])]
+    levels = [schema.DimensionMetadataT(0, size) for size in (1, 2, 2, 2)]
+    levels.insert(3, schema.DimensionMetadataT(1, 0, *lists))
+    shapes = {"x": [1, 1, 1, 4], "sparse": [1, 2, 2, 4], "dense": [1, 2, 2, 4], "bias": [1], "y": [1, 2, 2, 1]}
+    tensors = [schema.TensorT(shape, 0, {"sparse": 1, "bias": 2}.get(name, 0), name) for name, shape in shapes.items()]
+    tensors[1].sparsity = schema.SparsityParametersT([0, 1, 2, 3, 4], [3], levels)
+    options = list(np.int32([1, 2, 2]).tobytes())
+    operators = [schema.OperatorT(0, [1], [2]), schema.OperatorT(1, [0, 2, 3], [4], customOptions=options)]
+    kinds = (schema.BuiltinOperator.DENSIFY, None), (schema.BuiltinOperator.CUSTOM, "Convolution2DTransposeBias")
+    codes = [schema.OperatorCodeT(code, name, 1, code) for code, name in kinds]
+    buffers = np.arange(1, 9, dtype=np.float32), np.float32([0.5])
+    graph = load_model(assembled(tmp_path, codes, schema.SubGraphT(tensors, [0], [4], operators), buffers)).graph
+    y = OrtSession(graph).run({"x": np.float32([[[[1000, 100, 10, 1]]]])})["y"]
+    assert y.ravel().tolist() == [12.5, 0.5, 3456.5, 7800.5]
+
+
+def test_inspect_lists_the_files_own_operators():
+    layers = quantscope.inspect(file("detector_int8"), target="litert-xnnpack").layers
+    assert {layer.op for layer in layers if layer.placement == "cpu"} == {"HardSwish", "Tile"}
+    assert {layer.placement for layer in layers if layer.op in ("Conv", "Transpose")} == {"accelerator"}
+
+
 def ssd_tail(folder, **options):
     """The converter writes this operator only for the Object Detection API's models, so it is put together here."""
     anchors = np.random.default_rng(0).uniform(0.2, 0.6, (30, 4)).astype(np.float32)
@@ -158,12 +191,7 @@ def ssd_tail(folder, **options):
         schema.OperatorCodeT(split, None, 1, split),
         schema.OperatorCodeT(custom, "TFLite_Detection_PostProcess", 1, custom),
     ]
-    model = schema.ModelT(3, codes, [schema.SubGraphT(tensors, [0], [5, 6, 7, 8], operators)])
-    model.buffers = [schema.BufferT(), *(schema.BufferT(list(one.tobytes())) for one in buffers.values())]
-    builder = flatbuffers.Builder()
-    builder.Finish(model.Pack(builder), b"TFL3")
-    (folder / "ssd.tflite").write_bytes(builder.Output())
-    return folder / "ssd.tflite"
+    return assembled(folder, codes, schema.SubGraphT(tensors, [0], [5, 6, 7, 8], operators), buffers.values())
 
 
 @pytest.mark.parametrize("least", [0.5, 1.5])
@@ -179,6 +207,11 @@ def test_the_detection_postprocess(tmp_path, by_class, least):
         np.testing.assert_allclose(ours[name][:, :count], values[:, :count], atol=1e-6, err_msg=name)
     run = evaluated(tmp_path, path, x, {"fp32": {"precision": "fp32"}}, baseline=str(path)).runs["fp32"]
     assert [row.status for row in run.outputs] == ["data_dependent"] * 4
+
+
+def test_a_file_is_no_set_of_encodings_for_another_model(tmp_path):
+    with pytest.raises(InputError, match="make it the `model`"):
+        evaluated(tmp_path, file("audio_float"), normal(2, 20, 22), {"file": {"encodings": str(file("audio_int8"))}})
 
 
 def test_other_operators_are_refused_by_name():

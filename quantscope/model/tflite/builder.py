@@ -18,6 +18,7 @@ from quantscope.model.graph import Graph, Namer, Node
 from quantscope.model.operators import MOVES_DATA
 from quantscope.model.passes.opset import WORKING_OPSET
 from quantscope.model.proto import is_large
+from quantscope.model.read import LAYOUT_SUFFIXES
 from quantscope.model.recorded import DynamicRounding
 from quantscope.model.session import OrtSession
 from quantscope.model.tflite.flatbuffer import FileTensor, damaged
@@ -81,7 +82,7 @@ class GraphBuilder:
                 shape = self.shapes[source]
                 forms[channels_first] = self.transpose(self.reshape(source, (1,) * (4 - len(shape)) + shape), order)
             else:
-                label = self._namer(f"{self.names[tensor]}#{'nchw' if channels_first else 'nhwc'}")
+                label = self._namer(self.names[tensor] + LAYOUT_SUFFIXES[channels_first])
                 node = Node.make("Transpose", [source], [called or label], perm=order)
                 forms[channels_first] = self._append(replace(node, sources=((label, node.op),)))[0]
         return forms[channels_first]

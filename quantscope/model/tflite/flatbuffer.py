@@ -13,6 +13,8 @@ from flatbuffers import flexbuffers
 from quantscope.core import Array, Encoding, InputError, InputSpec, Shape
 
 POSTPROCESS = "TFLite_Detection_PostProcess"
+TRANSPOSED_WITH_BIAS = "Convolution2DTransposeBias"
+_MOST_SPARSE_ELEMENTS = 2**30
 _DTYPES = ("FLOAT32", "FLOAT16", "INT8", "UINT8", "INT16", "INT32", "INT64", "BOOL")
 _ENUM_OPTIONS = {
     "FusedActivationFunction": tflite.ActivationFunctionType,
@@ -112,6 +114,9 @@ def _kind(code: Any) -> str:
 def _options(operator: Any, kind: str) -> dict[str, Any]:
     if kind == POSTPROCESS:  # other custom operators have options in forms of their own
         return dict(flexbuffers.Loads(bytes(_vector(operator, "CustomOptions"))))
+    if kind == TRANSPOSED_WITH_BIAS:
+        padding, width, height = struct.unpack_from("<3i", bytes(_vector(operator, "CustomOptions")))
+        return {"Padding": {1: "SAME", 2: "VALID"}[padding], "StrideW": width, "StrideH": height}
     table, name = operator.BuiltinOptions(), _names(tflite.BuiltinOptions).get(operator.BuiltinOptionsType(), "NONE")
     if table is None or name == "NONE":
         return {}
@@ -132,7 +137,6 @@ def _tensor(tensor: Any, index: int, model: Any, content: bytes) -> FileTensor:
     kind, parameters = _names(tflite.TensorType).get(tensor.Type(), f"type {tensor.Type()}"), tensor.Quantization()
     obstacles = {
         f"is {kind}": kind not in _DTYPES,
-        "is sparse": tensor.Sparsity() is not None,
         "is a variable": tensor.IsVariable(),
         "has a scale for each block, or a custom one": parameters is not None and parameters.DetailsType(),
     }
@@ -146,11 +150,42 @@ def _tensor(tensor: Any, index: int, model: Any, content: bytes) -> FileTensor:
     values = np.zeros(shape, dtype) if 0 in shape else None
     if is_outside or buffer.DataLength():
         data = np.frombuffer(content, np.uint8, buffer.Size(), buffer.Offset()) if is_outside else buffer.DataAsNumpy()
+        if (sparsity := tensor.Sparsity()) is not None:
+            data = _dense(sparsity, data.view(dtype), shape).ravel().view(np.uint8)
         if data.size != math.prod(shape) * dtype.itemsize:
             raise damaged(f"tensor {name!r} has {data.size} bytes, which do not fit its shape {list(shape)}")
         values = data.view(dtype).reshape(shape).copy()
     free = tuple(axis for axis, size in enumerate(_vector(tensor, "ShapeSignature")) if size < 0)
     return FileTensor(name, shape, free, dtype, _encoding(parameters, name, shape, dtype), values)
+
+
+def _dense(sparsity: Any, values: Array, shape: Shape) -> Array:
+    """The axes, and then those within a block, are levels of a tree. A level has all places, or lists those in use."""
+    levels = [sparsity.DimMetadata(index) for index in range(sparsity.DimMetadataLength())]
+    order, blocked = _vector(sparsity, "TraversalOrder"), _vector(sparsity, "BlockMap")
+    if math.prod(shape) > _MOST_SPARSE_ELEMENTS or max(level.DenseSize() for level in levels) > max(shape):
+        raise ValueError("no sparse tensor is that large")
+    places, count = dict[int, Array](), 1
+    for axis, level in zip(order, levels, strict=True):
+        if level.Format() == tflite.DimensionType.DENSE:
+            children, own = np.full(count, level.DenseSize()), np.tile(np.arange(level.DenseSize()), count)
+        else:
+            children, own = np.diff(_indices(level, "ArraySegments")), _indices(level, "ArrayIndices")
+        if children.sum() != own.size:
+            raise ValueError("a level's lists disagree")
+        places, count = {other: np.repeat(at, children) for other, at in places.items()} | {axis: own}, own.size
+    for inner, axis in enumerate(blocked, len(shape)):
+        places[axis] = places[axis] * levels[order.index(inner)].DenseSize() + places[inner]
+    dense = np.zeros(shape, values.dtype)
+    dense[tuple(places[axis] for axis in range(len(shape)))] = values
+    return dense
+
+
+def _indices(level: Any, field: str) -> Array:
+    kind = _names(tflite.SparseIndexVector)[getattr(level, f"{field}Type")()]
+    table, vector = getattr(level, field)(), getattr(tflite, kind)()
+    vector.Init(table.Bytes, table.Pos)
+    return np.array(_vector(vector, "Values"), np.int64)
 
 
 def _encoding(parameters: Any, name: str, shape: Shape, dtype: np.dtype[Any]) -> Encoding | None:

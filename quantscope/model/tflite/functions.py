@@ -133,7 +133,7 @@ FUNCTIONS: dict[str, Translation] = {
     "FLOOR_MOD": _floor_mod,
     "CAST": _cast,
     "QUANTIZE": _quantize,
-    "DEQUANTIZE": lambda call: _operands(call)[0],
+    **dict.fromkeys(("DEQUANTIZE", "DENSIFY"), lambda call: _operands(call)[0]),
     "SOFTMAX": _softmax,
     "LOG_SOFTMAX": lambda call: call.graph.add("LogSoftmax", call.read(), axis=-1),
     "L2_NORMALIZATION": lambda call: call.graph.add("LpNormalization", call.read(), axis=-1, p=2),

@@ -9,6 +9,7 @@ from quantscope.core import Encoding, Shape, Tensor
 from quantscope.model.recorded import DynamicRounding
 from quantscope.model.tflite.builder import TO_FIRST, UnreadForm
 from quantscope.model.tflite.call import Call, Translation
+from quantscope.model.tflite.flatbuffer import TRANSPOSED_WITH_BIAS
 
 
 def _pair(call: Call, height: str, width: str) -> list[int]:
@@ -74,19 +75,23 @@ def _convolution(call: Call, depthwise: bool) -> str:
     )
 
 
-def _transposed_convolution(call: Call) -> str:
-    call.channels_first, graph = True, call.graph
+def _transposed_convolution(call: Call, source: int, bias: int) -> str:
+    """LiteRT's own takes the output's shape before its `source`. MediaPipe's gives all that the windows reach."""
+    call.channels_first, graph, (_, *size, given) = True, call.graph, call.shape(source)
     weights = graph.transpose(graph.read(call.tensor(1)), (3, 0, 1, 2))
     (depth, channels, *kernel), strides = graph.shapes[weights], _pair(call, "StrideH", "StrideW")
-    if depth != call.shape(2)[3]:
-        raise ValueError(f"its weights do not fit {call.shape(2)[3]} channels")
-    wanted = call.integers(0)[1:3]
+    if depth != given:
+        raise ValueError(f"its weights do not fit {given} channels")
+    full = np.multiply(np.subtract(size, 1), strides) + kernel
+    wanted = call.integers(0)[1:3] if source else full.tolist()
+    if not source and call.option("Padding") == "SAME" and kernel != strides:
+        raise UnreadForm("pads windows that overlap")
     before = _pads(call, tuple(wanted), tuple(kernel))[:2]
-    after = np.multiply(np.subtract(call.shape(2)[1:3], 1), strides) + kernel - before - wanted
+    after = full - before - wanted
     return _product(
         call,
         "ConvTranspose",
-        [call.read(2), weights, *_bias(call, 3, 2, channels)],
+        [call.read(source), weights, *_bias(call, bias, source, channels)],
         DynamicRounding(axes=(1, 2, 3)),
         kernel_shape=kernel,
         strides=strides,
@@ -155,7 +160,8 @@ def _local_response_norm(call: Call) -> str:
 PRODUCTS: dict[str, Translation] = {
     "CONV_2D": partial(_convolution, depthwise=False),
     "DEPTHWISE_CONV_2D": partial(_convolution, depthwise=True),
-    "TRANSPOSE_CONV": _transposed_convolution,
+    "TRANSPOSE_CONV": partial(_transposed_convolution, source=2, bias=3),
+    TRANSPOSED_WITH_BIAS: partial(_transposed_convolution, source=0, bias=2),
     "FULLY_CONNECTED": _fully_connected,
     "BATCH_MATMUL": _batch_matmul,
     "AVERAGE_POOL_2D": partial(_pool, op="AveragePool"),

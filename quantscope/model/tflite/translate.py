@@ -68,9 +68,9 @@ def _refuse_unread(file: FileGraph) -> None:
         )
     if not file.inputs or not file.outputs or not all(operator.outputs for operator in file.operators):
         raise damaged("its graph, or an operator, has no inputs or no outputs")
-    computed = (*file.inputs, *(tensor for operator in file.operators for tensor in operator.outputs))
-    for tensor in (*computed, *(tensor for operator in file.operators for tensor in operator.inputs if tensor)):
-        if tensor.obstacle:
+    computed = (*file.inputs, *(tensor for one in file.operators if one.kind != "DENSIFY" for tensor in one.outputs))
+    for tensor in (*file.inputs, *(tensor for one in file.operators for tensor in (*one.outputs, *one.inputs))):
+        if tensor and tensor.obstacle:
             raise InputError(f"tensor {tensor.name!r} {tensor.obstacle}, which quantscope does not read. {_OTHER_WAY}")
     for tensor in computed:
         is_wide = tensor.encoding and (tensor.dtype.itemsize > 2 or tensor.encoding.axis is not None)
@@ -109,7 +109,7 @@ class _Translator:
         made = {name for node in graph.nodes[start:] if not node.sources for name in node.outputs}
         results = [name if name in made or name in graph.constants else graph.add("Identity", name) for name in results]
         outputs = dict(zip(results, operator.outputs, strict=True))
-        computes = self._name_nodes(start, outputs, call.is_one_layer)
+        computes = self._name_nodes(start, outputs, call)
         source = next((one.encoding for one in operator.inputs if one and one.encoding), None)
         copies_codes = operator.kind in _COPIES_CODES or not (computes or operator.kind == "QUANTIZE")
         if operator.kind in _JOINS_CODES and len({one and one.encoding for one in operator.inputs}) > 1:
@@ -123,11 +123,11 @@ class _Translator:
             )
             self._keep(call, tensor, name, is_in_range)
 
-    def _name_nodes(self, start: int, outputs: Mapping[str, FileTensor], is_one_layer: bool) -> bool:
+    def _name_nodes(self, start: int, outputs: Mapping[str, FileTensor], call: Call) -> bool:
         """Whether the operator's nodes compute. Those that only move data keep their codes, in layers of their own."""
         graph = self.graph
         own = {at: graph.nodes[at] for at in range(start, len(graph.nodes)) if not graph.nodes[at].sources}
-        computing = [at for at, node in own.items() if is_one_layer and not graph.only_moves(node)]
+        computing = [at for at, node in own.items() if call.is_one_layer and not graph.only_moves(node)]
         for at, node in own.items():
             if at in computing:
                 self.inner.update(node.outputs)
@@ -135,7 +135,8 @@ class _Translator:
             else:
                 label = graph.names[outputs[node.outputs[0]]] if node.outputs[0] in outputs else node.outputs[0]
             if at not in computing[1:]:
-                graph.nodes[at] = replace(node, sources=((label, node.op),))
+                op = "QuantizeLinear" if call.operator.kind == "QUANTIZE" else node.op
+                graph.nodes[at] = replace(node, sources=((label, op),))
         return bool(computing)
 
     def _reinterpreted(self, name: str, source: Encoding, output: Encoding) -> str:
@@ -165,7 +166,7 @@ class _Translator:
 
     def _check(self, tensor: FileTensor, shape: Shape, dtype: np.dtype[np.generic]) -> None:
         """The converter's own shapes guard against damage, and against a wrong translation."""
-        if dtype != (np.float32 if tensor.encoding else tensor.dtype):
+        if dtype != (np.float32 if tensor.encoding or tensor.dtype.kind == "f" else tensor.dtype):
             raise ValueError(f"it gives {dtype}, where the file has {tensor.dtype}")
         # A converter that did not know a tensor's rank wrote no shape.
         declared = tensor.spec.shape or shape
