@@ -54,6 +54,7 @@ class RocAuc(Metric):
         curves = [_Curve(table.where(rows), column) for rows in np.split(order, starts)]
 
         def figure(weights: Array) -> Array:
+            weights = np.asfortranarray(weights)  # or the sparse product copies them for each class
             ordered, pairs = np.stack([curve.pairs(weights) for curve in curves], axis=-1)
             return mean_of_ratios(ordered, pairs)
 
@@ -77,13 +78,14 @@ class RocAuc(Metric):
 
 
 class _Curve:
-    """One class's positives and negatives at each distinct score, in rising order."""
+    """One class's positives and negatives at each score that a positive has, and between those, in rising order."""
 
     def __init__(self, table: Table, column: int) -> None:
-        scores, levels = np.unique(table.rows[:, column], return_inverse=True)
-        positive = table.rows[:, POSITIVE]
-        self._sides = [table.totals(levels, side, len(scores)) for side in (positive, 1 - positive)]
-        self._step = max(1, _ELEMENTS_AT_ONCE // len(scores))
+        scores, positive = table.rows[:, column], table.rows[:, POSITIVE]
+        marks = np.unique(scores[positive > 0])
+        levels, count = marks.searchsorted(scores, "left") + marks.searchsorted(scores, "right"), 2 * len(marks) + 1
+        self._sides = [table.totals(levels, side, count) for side in (positive, 1 - positive)]
+        self._step = max(1, _ELEMENTS_AT_ONCE // count)
 
     def pairs(self, weights: Array) -> Array:
         """[2, resamples]: the pairs of a positive and a negative that are in the right order, and all such pairs."""
