@@ -20,7 +20,7 @@ from quantscope.device.live.journal import Journal
 from quantscope.device.live.process import RunnerProcess
 from quantscope.device.live.recording import Recording
 from quantscope.device.live.run import as_device_run
-from quantscope.device.live.taps import as_trace, changed_outputs, trace_map
+from quantscope.device.live.taps import TracedSteps, as_trace, changed_outputs, trace_map
 from quantscope.device.matching.matched import MatchedTrace
 from quantscope.device.run import describe_trace
 from quantscope.device.traces import OpenedTrace, measure_trace, trace_details
@@ -52,10 +52,15 @@ def run_device(
     compared, plan = config.compare.samples_of(counted), plans.get(source.expected or "")
     with _recording(experiment, name, plans, compared, resume, progress) as (recording, process, baseline, notes):
         first = dataset.take(compared)
-        trace = as_trace(recording, compared, _runner_name(source), process.opened.in_order)
-        matched = MatchedTrace(experiment.network, trace, experiment.prepared(first), trace_map(recording, source.map))
+        steps = TracedSteps(recording, experiment.prepared(first), bool(experiment.network.state))
+        trace = as_trace(recording, steps, _runner_name(source), process.opened.in_order)
+        matched = MatchedTrace(experiment.network, trace, steps.samples, trace_map(recording, source.map))
+        if experiment.network.state:
+            notes.append("One step of each compared sequence was checked for faults. The figures cover all steps.")
         no_metrics = Scorer((), None, first, experiment.network.graph.outputs)
-        opened = OpenedTrace(first, matched, no_metrics, notes, sampling, source.expected)
+        opened = OpenedTrace(
+            first, matched, no_metrics, notes, sampling, source.expected, position_of=steps.position_of
+        )
         diagnosis = diagnose(matched, range(compared), experiment.target, plan)
         with ExitStack() as stack:
             expected = None
@@ -77,7 +82,7 @@ def run_device(
         runner=_runner_name(source),
         runtime=process.opened.runtime,
         samples=len(dataset),
-        reused=recording.reused,
+        reused=len(recording.reused),
         cpu_nodes=list(recording.cpu_nodes),
         changed_by_taps=changed,
     )

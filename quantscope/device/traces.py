@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
 import numpy as np
 
@@ -40,6 +41,8 @@ class OpenedTrace:
     sampling: Sampling
     expect: str | None
     reference: str | None = None
+    # A sample's position in the trace. A streaming model's steps share their index.
+    position_of: Callable[[Sample], int] = attrgetter("index")
 
 
 @contextmanager
@@ -145,12 +148,12 @@ def measure_trace(
 ) -> Measurements:
     """The trace under its name, and the `expect` scheme on the same inputs under the scheme's."""
     with closing(baseline_for(trace.matched, loaded)) as baseline:
-        runner = TraceRunner(diagnosis.view, baseline, trace.dataset)
+        runner = TraceRunner(diagnosis.view, baseline, trace.position_of)
         runners: dict[str, Runner] = {name: runner}
         if expected and (scheme := trace.expect):
             layers = tuple(tensor for tensor in runner.layers if tensor in expected[0].encodings)
             runners[scheme] = SchemeRunner(scheme, *expected, layers, cuts=())
-        other = TraceRunner(reference.view, baseline, trace.dataset) if reference else None
+        other = TraceRunner(reference.view, baseline, trace.position_of) if reference else None
         samples = trace.dataset if runner.outputs else trace.dataset.take(len(diagnosis.view.positions))
         measurer = Measurer(baseline, runners, trace.scorer, compare, reference=other)
         measured = measurer.measure(PreparedSamples(samples, loaded.model), progress)
@@ -174,10 +177,10 @@ def trace_details(name: str, trace: OpenedTrace, measured: Measurements) -> dict
 
 
 class TraceRunner:
-    """The `Runner` of a trace. It reads what the device held on each sample of `dataset`."""
+    """The `Runner` of a trace. It reads what the device held on a sample."""
 
-    def __init__(self, view: DeviceView, baseline: Baseline, dataset: Dataset) -> None:
-        self._positions = {index: position for position, index in enumerate(dataset.indices)}
+    def __init__(self, view: DeviceView, baseline: Baseline, position_of: Callable[[Sample], int]) -> None:
+        self._position_of = position_of
         self._view, matched, network = view, view.matched, baseline.model
         real = [name for name in matched.matches if name in baseline.names and network.dtypes[name].kind == "f"]
         # A tensor of the wrong shape cannot be replayed from, and must not stop the others from being.
@@ -187,7 +190,8 @@ class TraceRunner:
 
     def run(self, sample: Sample, all_layers: bool) -> Frame:
         names = dict.fromkeys((*(self.layers if all_layers else ()), *self.outputs))
-        return Frame({name: self._view.tensor(name, self._positions[sample.index]) for name in names})
+        position = self._position_of(sample)
+        return Frame({name: self._view.tensor(name, position) for name in names})
 
 
 def baseline_for(matched: MatchedTrace, loaded: LoadedModel) -> Baseline:

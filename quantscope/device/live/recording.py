@@ -1,6 +1,7 @@
 """Takes the evaluation set through a runner in order, on a thread of its own, while its answers are measured."""
 
 import threading
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -21,7 +22,7 @@ from quantscope.runtime.shards import progress_bar
 class Recording:
     """A device's answers on `samples`. As a `Runner` it gives the outputs of the untapped model, and no layers.
 
-    The first `tapped` samples are also run with all layers. `reused` counts the samples that an earlier command ran.
+    The first `tapped` samples are also run with all layers. `reused` has the samples that an earlier command ran.
     """
 
     layers: tuple[str, ...] = ()
@@ -40,7 +41,7 @@ class Recording:
         self._source, self._process, self._baseline = source, process, baseline
         self.matches: dict[str, OutputMatch] = {}
         self.cpu_nodes: dict[str, None] = {}
-        self.reused = 0
+        self.reused: set[int] = set()
         self._fp32: dict[tuple[Shape, ...], dict[str, Array]] = {}
         self._host: HostSession | None = None
         self._done: set[int] = set()
@@ -68,6 +69,11 @@ class Recording:
 
     def run(self, sample: Sample, all_layers: bool) -> Frame:
         return Frame(self.outputs(self.answer(sample, False), sample))
+
+    def steps(self, sample: Sample, all_layers: bool) -> Iterator[tuple[Sample, Frame]]:
+        """Each step as the device was fed it, with the outputs. A model without a state has one."""
+        state = self._baseline.model.state
+        return state.frames(sample, lambda step: Frame(self.outputs(self.answer(step, all_layers), step)))
 
     def answer(self, sample: Sample, all_layers: bool) -> Answer:
         """It waits for the device to get there."""
@@ -100,11 +106,9 @@ class Recording:
                     if self._failure:
                         return
                     sample = self.samples[position]
-                    answer = self._ask(sample, False)
-                    self.cpu_nodes |= dict.fromkeys(answer.cpu_nodes)
-                    self.reused += answer.key in self.journal.earlier
+                    self._play(sample, False)
                     if position < self.tapped:
-                        self._ask(sample, True)
+                        self._play(sample, True)
                     with self._progress:
                         self._done.add(sample.index)
                         self._progress.notify_all()
@@ -112,6 +116,20 @@ class Recording:
         except BaseException as error:
             self._end(error)
             raise
+
+    def _play(self, sample: Sample, all_layers: bool) -> None:
+        """A streaming model is fed the device's own state."""
+        state = self._baseline.model.state
+
+        def run(step: Sample) -> dict[str, Tensor]:
+            answer = self._ask(step, all_layers)
+            if not all_layers:
+                self.cpu_nodes |= dict.fromkeys(answer.cpu_nodes)
+                if answer.key in self.journal.earlier:
+                    self.reused.add(sample.index)
+            return self.outputs(answer, step) if state else {}
+
+        deque(state.play(sample, run, lambda tensors, name: tensors[name].as_operand()), maxlen=0)
 
     def _end(self, error: BaseException) -> None:
         with self._progress:

@@ -33,8 +33,6 @@ def as_device_run(traced: Run, device: DeviceSummary, matches: Mapping[str, Outp
             f"No layer is at fault while the layers are exposed, but without that {listing(worse)} is clearly worse. "
             "Suspect what the runtime fuses."
         )
-    if traced.trace.compared < device.samples:
-        answer += f" Layers were judged on {traced.trace.compared:,} of {device.samples:,} samples (`compare.samples`)."
     summary = {"samples": device.samples, "cause": cause, "answer": answer}
     return traced.model_copy(
         update={

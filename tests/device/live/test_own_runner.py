@@ -83,6 +83,25 @@ def test_host_completes_what_a_device_hands_over_at_the_cut(tmp_path):
     assert run.outputs[0].sqnr_db == pytest.approx(sqnr(np.exp(before), np.exp(0.99 * before)), abs=0.01)
 
 
+def test_streaming_device_is_fed_its_own_state(tmp_path):
+    text = """g (float[1, 4] x, float[1, 4] h) => (float[1, 4] y, float[1, 4] next) {
+        [keep] old = Mul(h, leak) [sum] next = Add(old, x) [head] y = Neg(next) }"""
+    model, x = save_model(tmp_path, text, leak=0.99), normal(3, 40, 4) + 1
+
+    def states(gain):
+        h = [np.zeros_like(x[:, 0])]
+        for step in range(40):
+            h.append(gain * (0.99 * h[-1] + x[:, step]))
+        return np.stack(h[1:], 1)
+
+    settings = config(model, {"gain": 0.99, "inner": ["old"]}, arrays={"x": x}, compare={"samples": "all"})
+    run = quantscope.evaluate(settings | {"model": {"path": str(model), "state": {"h": "next"}}}).runs["board"]
+    expected = sqnr(states(1), states(0.99))
+    assert expected < 20  # one step alone has 40 dB
+    assert [row.sqnr_db for row in (*run.outputs, run.layers[-1])] == pytest.approx([expected] * 3, abs=0.01)
+    assert run.layers[0].sqnr_db < 20
+
+
 @pytest.mark.parametrize(
     ("trouble", "cause"),
     [
