@@ -57,7 +57,12 @@ def _input_twins(network: Network, inputs: Sequence[InputSpec]) -> dict[str, Twi
             specs = [spec for spec in left.values() if (key(spec.name) == key(name) if key else _view(shape, spec))]
             if len(specs) == 1 or (len(left) == 1 and not key):
                 spec = left.pop((specs or list(left.values()))[0].name)
-                twins[name] = Twin(spec.name, _view(shape, spec) or View.plain(shape))
+                if (view := _view(shape, spec)) is None:
+                    raise InputError(
+                        f"Input {name!r} is {list(shape)} in the model and {spec.shape_text} in the baseline. "
+                        + SAME_PARENT
+                    )
+                twins[name] = Twin(spec.name, view)
     if left:
         raise other
     return {name: twins[name] for name in ours}

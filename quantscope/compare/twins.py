@@ -103,16 +103,28 @@ class _Walk:
             likeness, twin = self._best(name, unclipped, self._reachable(trail))
             is_alike = likeness >= (_WITH_WEIGHTS_DB if trail.products else _WITHOUT_WEIGHTS_DB)
             named = self._named(name)
+            if not is_alike:
+                likeness, twin = self._in_its_place(layer, trail, unclipped)
             if named and (not is_alike or self._likeness(unclipped, named) > likeness - _NAME_DB):
                 twin = named
-            elif not is_alike or not twin or self._is_unfinished(name, twin, likeness):
+            elif not twin or self._is_unfinished(name, twin, likeness):
                 continue
             twin = self.twins[name] = replace(twin, bounds=self._bounds(name, twin.tensor))
             self.trails[name] = _Trail(twin.tensor)
-            if is_alike:
-                self.values[name] = twin.view.apply(
-                    np.clip(self.theirs[twin.tensor], *twin.bounds or (-np.inf, np.inf))
-                )
+            self.values[name] = twin.view.apply(np.clip(self.theirs[twin.tensor], *twin.bounds or (-np.inf, np.inf)))
+
+    def _in_its_place(self, layer: Layer, trail: _Trail, values: Array) -> tuple[float, Twin | None]:
+        """Ruined weights give a result like no other, and that row must show. So the product after a twin is one."""
+        if layer.op not in operators.WEIGHTED or not layer.weight or trail.layers > 1:
+            return -_SAME_DB, None
+        parent, near = self.parent, set(self._reachable(trail))
+        size, shape = self.model.graph.constants[layer.weight].size, self.model.shapes[layer.tensor]
+        alike = [one for one in parent.layers if one.weight and parent.graph.constants[one.weight].size == size]
+        later = [one for one in alike if self._position(one.nodes[0].outputs[0]) > self._position(trail.start)]
+        tensors = [name for one in later for name in (*parent.inner_tensors(one), one.tensor) if name in near]
+        twins = [Twin(name, View.plain(shape)) for name in tensors if parent.shapes[name] == shape]
+        scored = [(self._likeness(values, twin), twin) for twin in twins]
+        return max(scored, key=lambda pair: pair[0]) if scored else self._best(layer.tensor, values, tensors)
 
     def outputs(self) -> dict[str, Twin]:
         """Each output gets one of the parent's own, the surest pair first."""
