@@ -80,7 +80,7 @@ def scheme_rows(
             tensor=tensor,
             precision=planned.precision.name,
             arithmetic=arithmetic[layer.name],
-            dtype=encoding.dtype.name,
+            dtype=encoding.type_name,
             **encoding_fields(encoding),
             **figures(measured, tensor in network.data_dependent, hidden),
             local_sqnr_db=statistics.local[tensor].sqnr_db if tensor in statistics.local else None,

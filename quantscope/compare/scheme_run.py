@@ -7,7 +7,7 @@ from typing import Self
 from quantscope.compare.comparison import RunStatistics
 from quantscope.compare.mac_split import estimate_note, split_macs
 from quantscope.compare.rows import scheme_rows
-from quantscope.core import Feed
+from quantscope.core import Feed, Precision
 from quantscope.engines.base import SchemeRunner
 from quantscope.engines.tvm.engine import TvmEngine
 from quantscope.engines.tvm.tools.builds import removed_layers, rows_as_built, scheme_notes
@@ -75,7 +75,7 @@ def describe_scheme(
 
 
 def _folding_note(plan: Plan) -> list[str]:
-    naive = (planned.layer for planned in plan.layers if planned.precision.rounds_inside)
+    naive = (planned.layer for planned in plan.layers if planned.precision == Precision.named("fp16"))
     folded = [source for layer in naive for node in layer.nodes for source in node.sources[1:]]
     if not folded:
         return []

@@ -253,7 +253,7 @@ def _round_to_grid(r: Array, scale: Array, encoding: Encoding, out: Array) -> No
     if encoding.is_integer:
         np.rint(out, out=out)
     else:
-        out[...] = out.astype(encoding.dtype)
+        out[...] = encoding.quantize(out)
 
 
 def _saturate(steps: Array, values: Array, scale: Array, zero_point: Array, encoding: Encoding) -> int:

@@ -10,7 +10,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from quantscope.config.compile import Compile
 from quantscope.config.section import Number, Section, existing_path, resolve_path
 from quantscope.config.vendor_options import parse_vendor_options
-from quantscope.core.formats import IntegerName
+from quantscope.core.formats import IntegerName, WeightIntegerName
 from quantscope.core.precision import PrecisionName
 from quantscope.runtime.plugins import registered_engines
 
@@ -56,8 +56,9 @@ class LayerOptions(Section):
 
     precision: PrecisionName | None = None
     activations: IntegerName | None = None
-    weights: IntegerName | None = None
+    weights: WeightIntegerName | None = None
     per_channel: bool | None = None
+    block_size: Literal[False] | int | None = None
     calibration: Calibration | None = None
     weight_calibration: WeightCalibration | None = None
     weight_rounding: Literal["nearest", "gptq"] | None = None
@@ -65,6 +66,15 @@ class LayerOptions(Section):
     bias_correction: bool | None = None
     smooth: Literal[False] | float | None = None
     clamp_masks: Literal[False] | float | None = None
+
+    @field_validator("block_size", mode="before")
+    @classmethod
+    def _check_block_size(cls, value: Any) -> Any:
+        if value is None or value is False:
+            return value
+        if not (_number(value).is_integer() and _number(value) >= 2):
+            raise ValueError("`block_size` is a number of input channels, from 2 on, such as 32. `false` turns it off")
+        return int(_number(value))
 
     @field_validator("smooth", mode="before")
     @classmethod

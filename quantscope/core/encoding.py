@@ -11,29 +11,63 @@ from quantscope.core.arrays import Array
 from quantscope.core.formats import NumberFormat, format_of
 
 
+@dataclass(frozen=True)
+class Blocks:
+    """Runs of `size` elements that share a scale, along an axis of `length`. The last may be shorter."""
+
+    size: int
+    length: int
+
+
 @dataclass(frozen=True, eq=False)
 class Encoding:
     """A mapping from codes to real values: `real = (code - zero_point) * scale`, as in ONNX.
 
     `scale` (float64) and `zero_point` (int64) are 0-d, or 1-d along `axis`. A float encoding has scale 1 and
     zero point 0, so the same formula reads it. Build one with `Encoding.of`.
+
+    Weights may have `blocks` along `axis`. Both then have the weights' shape, but for one entry a block on that axis.
+    `width` is set where codes have fewer bits than `dtype`: 4 in a byte, or bf16's 16 in a float32.
     """
 
     dtype: np.dtype[Any]
     scale: Array
     zero_point: Array
     axis: int | None = None
+    width: int | None = None
+    blocks: Blocks | None = None
 
     @classmethod
-    def of(cls, dtype: DTypeLike, scale: ArrayLike = 1.0, zero_point: ArrayLike = 0, axis: int | None = None) -> Self:
+    def of(
+        cls,
+        dtype: DTypeLike,
+        scale: ArrayLike = 1.0,
+        zero_point: ArrayLike = 0,
+        axis: int | None = None,
+        *,
+        width: int | None = None,
+        blocks: Blocks | None = None,
+    ) -> Self:
         scales, zero_points = np.broadcast_arrays(np.asarray(scale, np.float64), np.asarray(zero_point, np.int64))
         if not np.all(np.isfinite(scales) & (scales > 0)):
             raise ValueError("a scale must be finite and above zero")
         if scales.size == 1:
-            return cls(np.dtype(dtype), scales.reshape(()).copy(), zero_points.reshape(()).copy())
-        if scales.ndim != 1 or axis is None:
+            return cls(np.dtype(dtype), scales.reshape(()).copy(), zero_points.reshape(()).copy(), width=width)
+        if (scales.ndim != 1 and not blocks) or axis is None:
             raise ValueError("several scales need one axis")
-        return cls(np.dtype(dtype), scales.copy(), zero_points.copy(), axis)
+        return cls(np.dtype(dtype), scales.copy(), zero_points.copy(), axis, width, blocks)
+
+    @classmethod
+    def in_format(
+        cls,
+        format: NumberFormat,
+        scale: ArrayLike = 1.0,
+        zero_point: ArrayLike = 0,
+        axis: int | None = None,
+        blocks: Blocks | None = None,
+    ) -> Self:
+        width = None if format.bits == 8 * format.dtype.itemsize else format.bits
+        return cls.of(format.dtype, scale, zero_point, axis, width=width, blocks=blocks)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Encoding) and self._key() == other._key()
@@ -42,11 +76,18 @@ class Encoding:
         return hash(self._key())
 
     def _key(self) -> tuple[object, ...]:
-        return self.dtype, self.scale.tobytes(), self.zero_point.tobytes(), self.axis
+        return self.dtype, self.scale.tobytes(), self.zero_point.tobytes(), self.axis, self.width, self.blocks
 
     @property
     def format(self) -> NumberFormat:
-        return format_of(self.dtype, "tensor" if self.axis is None else "channel")
+        return format_of(
+            self.dtype, "block" if self.blocks else "tensor" if self.axis is None else "channel", self.width
+        )
+
+    @property
+    def type_name(self) -> str:
+        """Such as uint8, int4 or bfloat16."""
+        return self.format.exact_dtype.name if self.width else self.dtype.name
 
     @property
     def is_integer(self) -> bool:
@@ -71,6 +112,10 @@ class Encoding:
         """Scale and zero point, shaped to broadcast against a tensor of this rank."""
         if self.axis is None:
             return self.scale, self.zero_point
+        if self.blocks:
+            block_of = np.arange(self.blocks.length) // self.blocks.size
+            zero_point = self.zero_point.take(block_of, self.axis) if self.zero_point.any() else np.zeros((), np.int64)
+            return self.scale.take(block_of, self.axis), zero_point
         shape = [1] * rank
         shape[self.axis] = -1
         return self.scale.reshape(shape), self.zero_point.reshape(shape)
@@ -79,7 +124,9 @@ class Encoding:
         """Codes for `values`: ties go to even, integers saturate, floats overflow to infinity."""
         if not self.is_integer:
             with np.errstate(over="ignore"):
-                return np.asarray(values).astype(self.dtype)
+                codes = np.asarray(values).astype(self.dtype)
+            with np.errstate(over="ignore", invalid="ignore"):
+                return codes.astype(self.format.exact_dtype).astype(self.dtype) if self.width else codes
         if np.isnan(values).any():
             raise ValueError("NaN has no integer code")
         scale, zero_point = self.broadcast(values.ndim)

@@ -1,6 +1,6 @@
 """What a run delivers: tensors as the hardware holds them, whether from an engine or from a device's dump."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -37,6 +37,15 @@ class Tensor:
     def plain(cls, values: Array) -> Self:
         """Values that stand for themselves."""
         return cls(values, plain_encoding(values.dtype) if values.dtype.kind == "f" else None)
+
+    def transposed(self, order: Sequence[int]) -> Self:
+        encoding = self.encoding
+        if encoding and encoding.axis is not None:
+            encoding = replace(encoding, axis=list(order).index(encoding.axis))
+        if encoding and encoding.blocks:
+            scale, zero_point = (part.transpose(order).copy() for part in (encoding.scale, encoding.zero_point))
+            encoding = replace(encoding, scale=scale, zero_point=zero_point)
+        return replace(self, codes=np.ascontiguousarray(self.codes.transpose(order)), encoding=encoding)
 
     def dequantize(self) -> Array:
         """Real values in float64; plain integers as they are."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from quantscope.core.formats import INT4
 from quantscope.findings.scheme_evidence import Fix, MeasuredScheme
 from quantscope.model import Layer
 
@@ -44,9 +45,14 @@ def in_float(measured: MeasuredScheme, layers: Iterable[Layer], precisions: Sequ
 
 
 def wider(measured: MeasuredScheme, layers: Sequence[Layer], weights: bool = False) -> list[Fix]:
-    """16 bits, then float."""
+    """8-bit weights in place of 4-bit ones, then 16 bits, then float."""
     integers = [layer for layer in layers if measured.plan.by_name[layer.name].precision.is_integer]
-    return [*in_16_bits(measured, integers, weights), *in_float(measured, integers, ("fp32", *_FLOATS))]
+    lowest = [layer for layer in integers if weights and measured.plan.by_name[layer.name].precision.weights == INT4]
+    return [
+        *rules(measured, lowest, weights="int8"),
+        *in_16_bits(measured, integers, weights),
+        *in_float(measured, integers, ("fp32", *_FLOATS)),
+    ]
 
 
 def _follows(measured: MeasuredScheme, layer: Layer) -> bool:

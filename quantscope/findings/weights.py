@@ -12,6 +12,8 @@ from quantscope.quant.settings import allows_per_channel
 from quantscope.results import FindingKind
 
 _STARVED_DB = 18
+# Ordinary weights have 12 to 19 dB at 4 bits.
+_STARVED_AT_4_BITS_DB = 10
 _SHARE_OF_CHANNELS = 0.15
 _SPREAD = 8
 
@@ -46,7 +48,8 @@ def _fault(measured: MeasuredScheme, layer: Layer, planned: LayerPlan) -> Weight
     signal, noise = (np.einsum("goi,gi->go", np.square(part).sum(axis=3), power).ravel() for part in (weight, error))
     live = signal > 0
     ratios = 10 * np.log10(signal[live] / np.maximum(noise[live], signal[live] * 1e-30))
-    starved = int(np.count_nonzero(ratios < _STARVED_DB))
+    limit = _STARVED_AT_4_BITS_DB if rounded.encoding.bits <= 4 else _STARVED_DB
+    starved = int(np.count_nonzero(ratios < limit))
     if not starved or starved < _SHARE_OF_CHANNELS * len(ratios):
         return None
 
@@ -54,7 +57,7 @@ def _fault(measured: MeasuredScheme, layer: Layer, planned: LayerPlan) -> Weight
     by_output, by_input = (np.median(sizes, axis=axes).ravel() for axes in ((2, 3), (1, 3)))
     is_per_tensor = rounded.encoding.format.granularity == "tensor"
     rows, columns = _spread(by_output) if is_per_tensor else 1, _spread(by_input) if weight.shape[2] > 1 else 1
-    figure = float(np.median(ratios[ratios < _STARVED_DB]))
+    figure = float(np.median(ratios[ratios < limit]))
     effect = f"so rounding them leaves {starved} of {len(ratios)} output channels with about {figure:.0f} dB"
     helps = is_per_tensor and allows_per_channel(planned.layer, network, measured.plan.target)
     if max(rows, columns) >= _SPREAD:

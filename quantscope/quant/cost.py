@@ -2,6 +2,7 @@
 
 import math
 
+from quantscope.core import Tensor
 from quantscope.core.formats import FP32, INT8
 from quantscope.model import Network
 from quantscope.quant.plan import LayerPlan, Plan
@@ -36,18 +37,27 @@ def relative_cost(plan: Plan) -> float:
 def int8_mac_share(plan: Plan) -> float | None:
     """None for a model that has no multiply-accumulates."""
     macs = {planned: plan.network.macs(planned.layer) for planned in plan.layers}
-    narrow = sum(count for planned, count in macs.items() if _factor_bits(planned) == [INT8.bits] * 2)
+    narrow = sum(count for planned, count in macs.items() if max(_factor_bits(planned)) <= INT8.bits)
     return narrow / plan.network.total_macs if plan.network.total_macs else None
 
 
+def _packed_bytes(tensor: Tensor, has_scales: bool) -> int:
+    """A scale is a float32, and a zero point is a code, unless all are zero. A bias's scales follow from others."""
+    if not (encoding := tensor.encoding):
+        return tensor.codes.nbytes
+    scales = encoding.scale.size if has_scales and encoding.is_integer else 0
+    codes = tensor.codes.size + scales * bool(encoding.zero_point.any())
+    return math.ceil(codes * encoding.bits / 8) + scales * FP32.bits // 8
+
+
 def weight_bytes(plan: Plan) -> int:
-    """The size of all float constants in the form that the plan gives them. Layers that agree on one share it."""
+    """The size of all float constants as the plan stores them, with their scales. Layers that agree on one share it."""
     constants = plan.network.graph.constants
     stored: dict[object, int] = {}
     for planned in plan.layers:
         for name in (name for node in planned.layer.nodes for name in node.reads):
             if tensor := planned.constants.get(name):
-                stored[name, tensor.encoding] = tensor.codes.nbytes
+                stored[name, tensor.encoding] = _packed_bytes(tensor, has_scales=name != planned.layer.bias)
             elif name in constants and constants[name].dtype.kind == "f":
                 stored[name] = constants[name].nbytes
         if bodies := [body for node in planned.layer.nodes for body in node.bodies]:

@@ -46,10 +46,13 @@ def _describe_map(tensor: str, plan: Plan) -> dict[str, Any]:
 
 def _describe(encoding: Encoding) -> dict[str, Any]:
     if not encoding.is_integer:
-        return {"dtype": encoding.dtype.name}
+        return {"dtype": encoding.type_name}
+    if encoding.blocks:  # a large model has millions of these scales
+        blocks = {"axis": encoding.axis, "block_size": encoding.blocks.size, "scales": encoding.scale.size}
+        return {"dtype": encoding.type_name, **blocks, "scale_range": [encoding.scale.min(), encoding.scale.max()]}
     extent = {"axis": encoding.axis}
     return {
-        "dtype": encoding.dtype.name,
+        "dtype": encoding.type_name,
         **({"range": [float(end) for end in encoding.real_range]} if encoding.axis is None else extent),
         "zero_point": encoding.zero_point.tolist() if encoding.zero_point.any() else 0,
         "scale": encoding.scale.tolist(),

@@ -6,12 +6,11 @@ first, each code is the one that makes its own term smallest. This form needs no
 """
 
 from dataclasses import dataclass
-from typing import cast
 
 import numpy as np
 
 from quantscope.core import Array, Encoding
-from quantscope.model import operators
+from quantscope.model import Node, operators
 from quantscope.quant.hessians import Hessian
 from quantscope.quant.linalg import PANEL, factor_in_place, product
 from quantscope.quant.weights import InputStatistics, NearestRounding
@@ -31,11 +30,16 @@ class GptqRounding:
     def codes(self, weights: Array, encoding: Encoding, inputs: InputStatistics | None) -> Array:
         if inputs is None:
             return NearestRounding().codes(weights, encoding, None)
-        node = inputs.node
-        entry = inputs.hessians.entry.given(node.outputs, encoding)
-        if (cached := entry.load()) is not None:
-            return cast(Array, cached)
-        hessian = inputs.hessians.of(node)
+        hessians = inputs.hessians
+        node = hessians.readers(inputs.node)[0]
+        if (node, encoding) not in hessians.codes:
+            entry = hessians.entry.given(node.outputs, encoding)
+            if (codes := entry.load()) is None:
+                entry.save(codes := self._fitted(node, weights, encoding, hessians.of(node)))
+            hessians.codes[node, encoding] = codes
+        return hessians.codes[node, encoding]
+
+    def _fitted(self, node: Node, weights: Array, encoding: Encoding, hessian: Hessian) -> Array:
         scales = np.broadcast_to(encoding.broadcast(weights.ndim)[0].astype(np.float32), weights.shape)
         kernel, steps = (operators.grouped(node, one) for one in (weights, scales))
         groups, outputs = kernel.shape[:2]
@@ -45,8 +49,7 @@ class GptqRounding:
         )
         codes = _rounded(rows, steps, encoding.code_range[1], hessian).astype(encoding.dtype)
         codes = operators.ungrouped(node, codes.reshape(groups, -1, outputs).mT.reshape(kernel.shape), weights.shape)
-        entry.save(codes := np.ascontiguousarray(codes))
-        return codes
+        return np.ascontiguousarray(codes)
 
 
 def _rounded(rows: Array, steps: Array, last_code: float, hessian: Hessian) -> Array:

@@ -50,7 +50,7 @@ class Grid:
         return self.round_scale(np.maximum(-low, high) / (last - zero_point)), zero_point
 
     def encode(self, low: ArrayLike, high: ArrayLike, axis: int | None = None) -> Encoding:
-        return Encoding.of(self.format.dtype, *self.parameters(low, high), axis)
+        return Encoding.in_format(self.format, *self.parameters(low, high), axis)
 
     def round_scale(self, scale: Array) -> Array:
         """The scale as float32 or a power of two, and such that every code stands for a finite float32."""

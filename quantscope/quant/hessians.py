@@ -1,14 +1,16 @@
 """The second moments of the vectors that each layer's weights multiply, streamed from the calibration samples."""
 
 import math
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 
 import numpy as np
 
 from quantscope.core import Array, InputError, Sample
-from quantscope.model import Network, Node, OrtSession, blaming, operators
+from quantscope.model import Network, Node, blaming, operators
+from quantscope.model.stepping import SampleSession
 from quantscope.quant.calibration import floored
 from quantscope.quant.integer.window import Window, spaced
 from quantscope.quant.linalg import add_gram
@@ -35,6 +37,19 @@ class Hessian:
 
     sums: Array
     count: int = 0
+    _waiting: list[Array] = field(default_factory=list)
+
+    def add(self, vectors: list[Array]) -> None:
+        """Each is [parts, n, vectors]. A few are held back until a product is worth its pass over the sums."""
+        self._waiting += vectors
+        if sum(one.shape[2] for one in self._waiting) >= _BATCH_VECTORS:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._waiting:
+            add_gram(self.sums, batch := np.concatenate(self._waiting, axis=2))
+            self.count += batch.shape[2]
+            self._waiting = []
 
 
 class Hessians:
@@ -44,6 +59,8 @@ class Hessians:
         self.network, self._samples, self._floors, self._label = network, samples, floors, label
         self._held: dict[Hashable, Hessian] = {}
         self._expected: set[Hashable] = set()
+        # What was made of them, which layers that share their weights must agree on.
+        self.codes: dict[Hashable, Array] = {}
 
     @cached_property
     def entry(self) -> CacheEntry:
@@ -73,7 +90,22 @@ class Hessians:
 
     def _key(self, node: Node) -> Hashable:
         """Nodes that read a tensor in the same way, as attention's three projections do, share a Hessian."""
-        return (node.inputs[0], self.network.summed_axis(node)) if node.kind in operators.MATRIX_PRODUCTS else node
+        readers = self.readers(node)
+        if node.kind in operators.MATRIX_PRODUCTS and len(readers) == 1:
+            return node.inputs[0], self.network.summed_axis(node)
+        return readers[0]
+
+    def readers(self, node: Node) -> list[Node]:
+        """Those that use its weights in the same way, as the steps of an unrolled LSTM do. They pool their inputs."""
+        return self._readers[_use_of_weights(node)]
+
+    @cached_property
+    def _readers(self) -> Mapping[Hashable, list[Node]]:
+        readers = defaultdict(list)
+        for layer in self.network.layers:
+            if self.network.input_axis(layer) >= 0:
+                readers[_use_of_weights(layer.nodes[0])].append(layer.nodes[0])
+        return dict(readers)
 
     def _shape(self, node: Node) -> tuple[int, int, int]:
         groups, _, inputs, taps = operators.grouped(node, self.network.graph.constants[node.inputs[1]]).shape
@@ -82,62 +114,64 @@ class Hessians:
         return groups * pieces, length // pieces, length // pieces
 
     @cached_property
-    def _passes(self) -> list[dict[Hashable, Node]]:
+    def _passes(self) -> list[dict[Hashable, list[Node]]]:
         """They depend on the network alone, since a tensor's last bits depend on which others a session returns."""
-        layers = (layer for layer in self.network.layers if self.network.input_axis(layer) >= 0)
-        passes: list[dict[Hashable, Node]] = []
+        passes: list[dict[Hashable, list[Node]]] = []
         room = 0
-        for key, node in {self._key(layer.nodes[0]): layer.nodes[0] for layer in layers}.items():
-            if (size := math.prod(self._shape(node))) > room:
+        for key, nodes in {self._key(nodes[0]): nodes for nodes in self._readers.values()}.items():
+            if (size := math.prod(self._shape(nodes[0]))) > room:
                 passes.append({})
                 room = _PASS_VALUES
-            passes[-1][key] = node
+            passes[-1][key] = nodes
             room -= size
         return passes
 
-    def _collect(self, nodes: Mapping[Hashable, Node], wanted: set[Hashable]) -> dict[Hashable, Hessian]:
-        session = OrtSession(self.network.graph.extract(dict.fromkeys(node.inputs[0] for node in nodes.values())))
-        samples, floors = self._samples, self._floors
-        nodes = {key: node for key, node in nodes.items() if key in wanted}
-        tensors = {node.inputs[0] for node in nodes.values()}
+    def _collect(self, readers: Mapping[Hashable, list[Node]], wanted: set[Hashable]) -> dict[Hashable, Hessian]:
+        network, samples, change = self.network, self._samples, partial(floored, floors=self._floors)
+        tensors = dict.fromkeys(node.inputs[0] for nodes in readers.values() for node in nodes)
+        session = SampleSession(network.graph, network.state, tensors)
+        shapes = {key: self._shape(nodes[0]) for key, nodes in readers.items() if key in wanted}
 
-        def run(positions: range) -> list[tuple[int, dict[str, Array]]]:
-            results = []
+        def vectors_of(positions: range) -> dict[Hashable, list[Array]]:
+            found: dict[Hashable, list[Array]] = {key: [] for key in shapes}
             for position in positions:
-                with blaming(sample := samples[position]):
-                    values = session.run(floored(sample.inputs, floors))
-                results.append((position, {name: values[name] for name in tensors}))
-            return results
+                sample, random = samples[position], {key: np.random.default_rng(position) for key in shapes}
+                with blaming(sample):
+                    for values in session.steps(sample, change):
+                        for key, (parts, length, _) in shapes.items():
+                            shares = len(samples) * (sample.steps or 1) * len(readers[key])
+                            most = math.ceil(max(_VECTORS_PER_ELEMENT * length, _LEAST_VECTORS) / shares)
+                            found[key] += [
+                                _vectors(network, node, seen, most, random[key]).reshape(parts, length, -1)
+                                for node in readers[key]
+                                if (seen := values[node.inputs[0]]).size
+                            ]
+            return found
 
-        totals = {key: Hessian(np.zeros(self._shape(node), np.float32)) for key, node in nodes.items()}
-        waiting: dict[Hashable, list[Array]] = {key: [] for key in nodes}
-        for shard in map_shards(run, range(len(samples)), self._label and "weighing inputs for GPTQ", portable=True):
-            for position, values in shard:
-                for key, node in nodes.items():
-                    total, batch = totals[key], waiting[key]
-                    parts, length, _ = total.sums.shape
-                    most = math.ceil(max(_VECTORS_PER_ELEMENT * length, _LEAST_VECTORS) / len(samples))
-                    if values[node.inputs[0]].size:
-                        vectors = self._vectors(node, values[node.inputs[0]], most, seed=position)
-                        batch.append(vectors.reshape(parts, length, -1))
-                    count = sum(one.shape[2] for one in batch)
-                    if count >= _BATCH_VECTORS or (count and position == len(samples) - 1):
-                        add_gram(total.sums, np.concatenate(batch, axis=2))
-                        total.count += count
-                        batch.clear()
+        totals = {key: Hessian(np.zeros(shape, np.float32)) for key, shape in shapes.items()}
+        for shard in map_shards(vectors_of, range(len(samples)), self._label and "fitting GPTQ", portable=True):
+            for key, vectors in shard.items():
+                totals[key].add(vectors)
+        for total in totals.values():
+            total.flush()
         return totals
 
-    def _vectors(self, node: Node, values: Array, most: int, seed: int) -> Array:
-        """At most so many of a sample's vectors, as [channels, taps, vectors]. Non-finite values count as zero."""
-        if node.kind in operators.MATRIX_PRODUCTS:
-            taps = [np.moveaxis(values, self.network.summed_axis(node), 0)[..., None]]
-        else:
-            window, spread = Window.of_convolution(node, values.shape[2:], self.network.shapes[node.inputs[1]][2:])
-            taps = list(window.taps(spaced(values, spread).swapaxes(0, 1)))
-            taps = taps if node.kind == "Conv" else taps[::-1]  # the equivalent Conv has the kernel flipped
-        count = math.prod(taps[0].shape[1:])
-        chosen = np.sort(np.random.default_rng(seed).permutation(count)[:most])
-        index: tuple[slice | Array, ...] = (slice(None), *np.unravel_index(chosen, taps[0].shape[1:]))
-        vectors = np.stack([tap[index] for tap in taps], axis=1)
-        # A long sample weighs as much as if all its vectors were there.
-        return np.where(np.isfinite(vectors), vectors, 0) * np.float32(math.sqrt(count / len(chosen)))
+
+def _use_of_weights(node: Node) -> Hashable:
+    return node.inputs[1], operators.weight_axis(node, 1, 2), node.attribute("group", 1)
+
+
+def _vectors(network: Network, node: Node, values: Array, most: int, random: np.random.Generator) -> Array:
+    """At most so many of an input's vectors, as [channels, taps, vectors]. Non-finite values count as zero."""
+    if node.kind in operators.MATRIX_PRODUCTS:
+        taps = [np.moveaxis(values, network.summed_axis(node), 0)[..., None]]
+    else:
+        window, spread = Window.of_convolution(node, values.shape[2:], network.shapes[node.inputs[1]][2:])
+        taps = list(window.taps(spaced(values, spread).swapaxes(0, 1)))
+        taps = taps if node.kind == "Conv" else taps[::-1]  # the equivalent Conv has the kernel flipped
+    count = math.prod(taps[0].shape[1:])
+    chosen = np.sort(random.permutation(count)[:most])
+    index: tuple[slice | Array, ...] = (slice(None), *np.unravel_index(chosen, taps[0].shape[1:]))
+    vectors = np.stack([tap[index] for tap in taps], axis=1)
+    # A long sample weighs as much as if all its vectors were there.
+    return np.where(np.isfinite(vectors), vectors, 0) * np.float32(math.sqrt(count / len(chosen)))

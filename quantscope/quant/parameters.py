@@ -6,10 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from quantscope.config.scheme import WeightCalibration
-from quantscope.core import Array, Encoding, NumberFormat, Precision, Tensor, plain_encoding
+from quantscope.core import Array, Encoding, NumberFormat, Precision, Tensor
 from quantscope.core.formats import INT8
 from quantscope.model import Layer, Network, operators, value_inputs
 from quantscope.model.recompose import gain_and_offset
+from quantscope.quant.blocks import block_axis, block_encoding
 from quantscope.quant.distribution import Distribution
 from quantscope.quant.grid import Grid
 from quantscope.quant.memo import Memo
@@ -49,7 +50,11 @@ def integer_constants(
         weights, quantizer = values[layer.weight], settings.weight_quantizer
         format = replace(precision.weights, granularity="channel" if settings.per_channel else "tensor")
         grid = Grid.for_weights(target, format)
-        encoding = memo.call(weight_encoding, weights, layer.weight_axis, settings.weight_calibration, grid)
+        size, calibration = settings.block_size, settings.weight_calibration
+        if size and (axis := block_axis(layer, weights.shape, size)) is not None:
+            encoding = memo.call(block_encoding, weights, axis, size, calibration, grid)
+        else:
+            encoding = memo.call(weight_encoding, weights, layer.weight_axis, calibration, grid)
         encoding, widened = _widened_for_bias(layer, encoding, inputs, network, target)
         read = statistics if quantizer.reads_inputs else None
         constants[layer.weight] = memo.call(_rounded, weights, encoding, quantizer, read)
@@ -71,7 +76,7 @@ def norm_constants(layer: Layer, inputs: Mapping[str, Encoding], network: Networ
 
 def half_constants(layer: Layer, precision: Precision, network: Network) -> dict[str, Tensor]:
     """The layer's constants as half floats. A naive converter rounds them all; amp keeps a mask constant finite."""
-    values, half = network.graph.constants, plain_encoding(precision.weights.dtype)
+    values, half = network.graph.constants, Encoding.in_format(precision.weights)
     if precision.rounds_inside and not layer.is_opaque:
         read = (name for node in layer.nodes for name in value_inputs(node))
         names = [name for name in read if name in values and values[name].dtype == np.float32]
@@ -140,7 +145,7 @@ def _rounded(weights: Array, encoding: Encoding, quantizer: WeightQuantizer, inp
 
 
 def _integer_operands(layer: Layer, encodings: Mapping[str, Encoding]) -> list[Encoding]:
-    """Empty unless the sums have a grid. They have none if a file gives weights a scale for each input channel."""
+    """Empty unless the sums have a grid. They have none if the weights' scale varies with the input channel."""
     operands = [encodings[name] for name in layer.nodes[0].inputs[:2] if name in encodings] if layer.nodes else []
     on_grid = all(operand.is_integer and operand.axis in (None, layer.weight_axis) for operand in operands)
     return operands if len(operands) == 2 and on_grid else []
@@ -176,4 +181,6 @@ def _widened_for_bias(
     # A bias that fills the accumulator leaves no room for the products.
     headroom = 2 if bias_bits == accumulator_bits else 1 + 2**-20
     wider = Grid.for_weights(target, weight.format).round_scale(weight.scale * fill * headroom)
-    return Encoding.of(weight.dtype, np.where(fill > 1, wider, weight.scale), 0, weight.axis), int((fill > 1).sum())
+    return Encoding.in_format(weight.format, np.where(fill > 1, wider, weight.scale), 0, weight.axis), int(
+        (fill > 1).sum()
+    )

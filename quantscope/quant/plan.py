@@ -160,7 +160,7 @@ class Plan:
         powers = Powers()
         weight = planned.weight or Tensor.plain(original)
         # Real values take 8 bytes each, which is too much for a whole embedding table at once.
-        is_whole = weight.encoding is not None and weight.encoding.axis == 0
+        is_whole = weight.encoding is not None and (weight.encoding.axis == 0 or bool(weight.encoding.blocks))
         pieces = 1 if is_whole else original.size // _PIECE_VALUES + 1
         originals, rounded = (np.array_split(np.atleast_1d(part), pieces) for part in (original, weight.codes))
         for values, codes in zip(originals, rounded, strict=True):
@@ -189,9 +189,8 @@ class Plan:
             digest.update(np.ascontiguousarray(tensor.codes).reshape(-1).view(np.uint8).data)
             encodings.append(tensor.encoding)
         for encoding in filter(None, encodings):
-            digest.update(
-                f"{encoding.dtype}{encoding.axis}".encode() + encoding.scale.tobytes() + encoding.zero_point.tobytes()
-            )
+            kind = f"{encoding.type_name}{encoding.axis}{encoding.blocks or ''}"
+            digest.update(kind.encode() + encoding.scale.tobytes() + encoding.zero_point.tobytes())
         return digest.hexdigest()
 
 

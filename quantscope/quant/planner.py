@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from quantscope.core import FP16, FP32, Encoding, InputError, NumberFormat, Precision, Tensor, formats, plain_encoding
+from quantscope.core import FP16, FP32, Encoding, InputError, NumberFormat, Precision, Tensor, formats
 from quantscope.model import Layer, Network, Recorded
 from quantscope.model.operators import moves_data
+from quantscope.quant.blocks import block_notes, require_recorded_weights
 from quantscope.quant.calibration import Distributions
 from quantscope.quant.grid import Grid
 from quantscope.quant.memo import Memo
@@ -47,6 +48,7 @@ def make_plan(
     notes = (
         *width_notes(layers, settings, target),
         *_dynamic_notes(layers),
+        *block_notes(layers, settings),
         *scale_notes(layers, settings, network, target),
     )
     return Plan(
@@ -152,7 +154,7 @@ class _Planner:
 
     def _encode(self, tensor: str, format: NumberFormat, settings: LayerSettings) -> Encoding:
         if not format.is_integer:
-            return plain_encoding(format.dtype)
+            return Encoding.in_format(format)
         if settings.range:
             self.ranges[tensor] = settings.range
             return Grid.for_activations(self.target, format, settings.range[0] < 0).encode(*settings.range)
@@ -181,6 +183,7 @@ class _Planner:
         outputs = {name: activations.get(name, passed_on) for name in layer.outputs}
         read = (name for node in layer.nodes for name in node.inputs)
         constants = {name: self.recorded.constants[name] for name in read if name in self.recorded.constants}
+        require_recorded_weights(layer, constants, self.target)
         # A rule on an earlier layer moves the accumulator's grid, and the bias with it.
         moved = any(self.origins[name].precision is not None for name in inputs)
         if outputs[layer.tensor].is_integer and (moved or layer.bias not in constants):

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from onnx import TensorProto, helper
 
-from quantscope.core import FP32, Array, Encoding, Tensor, plain_encoding
+from quantscope.core import FP32, Array, Encoding, Tensor
+from quantscope.core.formats import BF16
 from quantscope.model import Graph, Namer, Node
 from quantscope.quant.dynamic import rounding_nodes
 from quantscope.quant.plan import LayerPlan, Plan, by_node
@@ -25,15 +27,16 @@ class QdqGraph:
     computed: Mapping[str, str]
 
 
-def lower_to_qdq(plan: Plan) -> QdqGraph:
-    return _Lowering(plan).run()
+def lower_to_qdq(plan: Plan, packed: bool = False) -> QdqGraph:
+    """4-bit codes take a byte each, as a session takes them from numpy, unless they are to be `packed` for a file."""
+    return _Lowering(plan, packed).run()
 
 
 class _Lowering:
     """A `QdqGraph` in the making."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+    def __init__(self, plan: Plan, packed: bool) -> None:
+        self.plan, self.packed = plan, packed
         self.graph = plan.network.graph
         self.name = Namer(self.graph)
         self.nodes: list[Node] = []
@@ -84,7 +87,7 @@ class _Lowering:
         if name in planned.outputs:
             return planned.outputs[name]
         rounds = planned.precision.rounds_inside and self.plan.network.dtypes.get(name) == np.dtype(np.float32)
-        return plain_encoding(planned.precision.activations.dtype) if rounds else FP32
+        return Encoding.in_format(planned.precision.activations) if rounds else FP32
 
     def _operand(self, name: str, planned: LayerPlan) -> str:
         if name in planned.constants:
@@ -107,7 +110,7 @@ class _Lowering:
             self.constants[real] = tensor.as_operand()
         else:
             codes = self.name(f"{real}#codes")
-            self.constants[codes] = np.asarray(tensor.codes)
+            self.constants[codes] = np.asarray(tensor.codes).astype(self._stored_type(tensor.encoding), copy=False)
             self._add_dequantize(codes, real, tensor.encoding)
         return real
 
@@ -118,9 +121,13 @@ class _Lowering:
             inputs = (source, *self._parameters(encoding, result))
             self.nodes.append(Node.make("QuantizeLinear", inputs, [codes], **_axis(encoding)))
         else:
-            self.nodes.append(Node.make("Cast", [source], [codes], to=helper.np_dtype_to_tensor_dtype(encoding.dtype)))
+            to = helper.np_dtype_to_tensor_dtype(self._stored_type(encoding))
+            self.nodes.append(Node.make("Cast", [source], [codes], to=to))
         self._add_dequantize(codes, result, encoding)
-        return codes
+        return result if encoding.format == BF16 else codes  # bf16 is handed over in float32
+
+    def _stored_type(self, encoding: Encoding) -> np.dtype[Any]:
+        return encoding.format.exact_dtype if self.packed or not encoding.is_integer else encoding.dtype
 
     def _add_dequantize(self, codes: str, result: str, encoding: Encoding) -> None:
         if encoding.is_integer:
@@ -133,12 +140,14 @@ class _Lowering:
         if encoding not in self.parameters:
             scale, zero_point = self.parameters[encoding] = self.name(f"{tensor}#scale"), self.name(f"{tensor}#zero")
             self.constants[scale] = encoding.scale.astype(np.float32)
-            self.constants[zero_point] = encoding.zero_point.astype(encoding.dtype)
+            self.constants[zero_point] = encoding.zero_point.astype(self._stored_type(encoding))
         return self.parameters[encoding]
 
 
 def _axis(encoding: Encoding) -> dict[str, int]:
-    return {} if encoding.axis is None else {"axis": encoding.axis}
+    if encoding.axis is None:
+        return {}
+    return {"axis": encoding.axis} | ({"block_size": encoding.blocks.size} if encoding.blocks else {})
 
 
 def _fits_dequantize(encoding: Encoding) -> bool:

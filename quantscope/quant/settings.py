@@ -7,6 +7,7 @@ from typing import Any
 
 from quantscope.config.scheme import Calibration, Rule, Scheme, WeightCalibration
 from quantscope.core import FORMATS, InputError, Precision, nearest
+from quantscope.core.formats import INT4, INT8
 from quantscope.core.name_index import NameIndex
 from quantscope.model import Layer, Network, operators
 from quantscope.model.node_facts import is_depthwise
@@ -44,6 +45,7 @@ class LayerSettings:
     weight_quantizer: WeightQuantizer = NearestRounding()  # noqa: RUF009
     asked: Precision | None = None
     bias: tuple[float, ...] | None = None
+    block_size: int | None = None
 
     @property
     def is_calibrated(self) -> bool:
@@ -84,7 +86,7 @@ def resolve_settings(scheme: Scheme, network: Network, target: Target, where: st
         place = f"{where}, layer {layer.name!r}" if ruled[layer.name] else where
         given = options[layer.name]
         settings[layer.name] = LayerSettings(
-            _precision(given, target, place),
+            _for_layer(_precision(given, target, place), layer, target, place),
             _per_channel(given.get("per_channel"), layer, network, target, place),
             given.get("calibration", Calibration()),
             given.get("weight_calibration", WeightCalibration()),
@@ -97,6 +99,7 @@ def resolve_settings(scheme: Scheme, network: Network, target: Target, where: st
             smooth=given.get("smooth") or None,
             clamp_masks=given.get("clamp_masks") or None,
             weight_quantizer=GptqRounding() if given.get("weight_rounding") == "gptq" else NearestRounding(),
+            block_size=_block_size(given, layer, target, place),
         )
     amp = Precision.named("amp")
     for name in layers_kept_in_fp32(network):
@@ -218,6 +221,26 @@ def _precision(given: Mapping[str, Any], target: Target, where: str) -> Precisio
     precision = replace(precision, weights=FORMATS[weights], activations=FORMATS[activations])
     target.require(precision, where)
     return precision
+
+
+def _for_layer(precision: Precision | None, layer: Layer, target: Target, where: str) -> Precision | None:
+    """Only the weights of a product have 4 bits. A table has one scale for all its rows, which needs 8."""
+    if precision and precision.weights == INT4 and not (layer.weight and layer.op in operators.WEIGHTED):
+        precision = replace(precision, weights=INT8)
+        target.require(precision, where)
+    return precision
+
+
+def _block_size(given: Mapping[str, Any], layer: Layer, target: Target, where: str) -> int | None:
+    size: int | None = given.get("block_size") or None
+    if size and not target.weights.blocks:
+        raise InputError(f"{where}: target {target.name} has no weight scales for blocks. Remove `block_size`.")
+    if size and given.get("per_channel") is False and layer.weight:
+        raise InputError(
+            f"{where}: `block_size` gives each output channel several scales, and `per_channel: false` one for all. "
+            "Remove one, or set `block_size: false` beside it."
+        )
+    return size
 
 
 def _per_channel(wanted: bool | None, layer: Layer, network: Network, target: Target, where: str) -> bool:

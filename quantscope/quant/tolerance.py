@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from quantscope.core import Array, Encoding, Tensor, left_out
+from quantscope.core.formats import BF16, FP16
 from quantscope.model import operators
 from quantscope.quant.executor import LayerExecutor
 from quantscope.quant.plan import LayerPlan
@@ -21,7 +22,7 @@ _SUMS = operators.WEIGHTED | operators.REDUCTIONS | operators.NORMS | operators.
 _SUMS |= {"AveragePool", "GlobalAveragePool", "LpPool", "GlobalLpPool", "Resize", "Sum", "Mean", "GridSample"}
 # Runtimes approximate these to within an absolute error, however small the result is.
 _APPROXIMATED = (operators.ELEMENTWISE - operators.ARITHMETIC - {"Relu", "LeakyRelu", "PRelu"}) | {"Log", "LogSoftmax"}
-_FP16_STEP = 2.0**-10
+_HALF_STEPS = {FP16: 2.0**-10, BF16: 2.0**-7}
 _FP32_NUDGE = 2.0**-19
 _NUDGES = 4
 
@@ -74,7 +75,7 @@ def allowed_error(expected: Array, mask_level: float | None, tolerance: float, p
     if expected.dtype.kind != "f":
         return np.zeros(())
     if planned and _rounds_inside(planned):
-        tolerance = max(tolerance, _FP16_STEP)
+        tolerance = max(tolerance, _HALF_STEPS[planned.precision.activations])
     sizes = np.abs(_unmasked(expected, expected, mask_level), dtype=np.float64)
     typical = float(np.sqrt(np.mean(sizes**2))) if sizes.size else 0
     if planned and not _is_compound(planned):
@@ -99,7 +100,8 @@ def within(expected: Array, slack: Array, actual: Tensor, encoding: Encoding | N
 def _nudged(executor: LayerExecutor, operands: Mapping[str, Tensor]) -> list[dict[str, Array]]:
     """Results for inputs that are off by a few roundings. They show how much of a layer's result has cancelled."""
     generator, results, values = np.random.default_rng(0), [], executor.real(operands)
-    size = _FP16_STEP / 2 if _rounds_inside(executor.planned) else _FP32_NUDGE
+    planned = executor.planned
+    size = _HALF_STEPS[planned.precision.activations] / 2 if _rounds_inside(planned) else _FP32_NUDGE
     for _ in range(_NUDGES):
         with np.errstate(over="ignore"):
             changed = {

@@ -77,7 +77,7 @@ def rounded(values: Array, encoding: Encoding) -> Array:
     """QuantizeLinear and then DequantizeLinear, except that NaN stays NaN."""
     with np.errstate(over="ignore"):
         if not encoding.is_integer:
-            return values.astype(encoding.dtype).astype(values.dtype)
+            return encoding.quantize(values).astype(values.dtype)
         scale, zero_point = (part.astype(np.float32) for part in encoding.broadcast(values.ndim))
         low, high = encoding.code_range
         steps = np.asarray(values / scale)

@@ -1,9 +1,9 @@
 """A target is an accelerator's quantization rules, read from a YAML profile."""
 
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import Literal, Self, TypeAlias
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from quantscope.config.document import read_document
 from quantscope.config.profiles import builtin_targets
@@ -39,10 +39,12 @@ class ActivationRules(Section):
 class WeightRule(Section):
     """How weights are encoded: signed and symmetric. `per_channel: depthwise` allows that on depthwise Conv alone.
 
-    `one_to_one` also asks that it has as many output channels as input channels.
+    `one_to_one` also asks that it has as many output channels as input channels. With `blocks`, a
+    scheme may set a `block_size`.
     """
 
     per_channel: bool | Literal["depthwise", "one_to_one"] = True
+    blocks: bool = False
 
 
 class Target(Section):
@@ -80,6 +82,16 @@ class Target(Section):
     def _check_shortfalls(cls, shortfalls: tuple[Shortfall, ...]) -> tuple[Shortfall, ...]:
         check_operators([name for one in shortfalls for name in one.operators])
         return shortfalls
+
+    @model_validator(mode="after")
+    def _check_scaling(self) -> Self:
+        if self.scaling != Scaling() and (self.weights.blocks or self.has_int4):
+            raise ValueError("`scaling` has no rules for 4-bit weights or for `weights.blocks`. Remove it, or them")
+        return self
+
+    @property
+    def has_int4(self) -> bool:
+        return not {"w4a8", "w4a16"}.isdisjoint(self.precisions)
 
     @property
     def activation_formats(self) -> set[NumberFormat]:

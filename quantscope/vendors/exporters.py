@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
+from typing import Literal
 
 import onnx
 from onnx import helper, numpy_helper
@@ -65,6 +66,17 @@ class ExportRequest:
         retyped = [f"{ours.name!r} was {dtype}" for ours, dtype in types if dtype != ours.dtype]
         warnings = [f"{name} takes and gives real values in float32. Input {retyped[0]}."] if retyped else []
         return WrittenFiles(files, warnings=warnings)
+
+    def refuse(self, holder: str, *lacked: Literal["int4", "bf16", "block_size"]) -> None:
+        """Raise if the plan uses something that `holder`, the subject of the message, has no place for."""
+        for planned in self.plan.layers:
+            held = [*planned.outputs.values(), *(one.encoding for one in planned.constants.values() if one.encoding)]
+            used = {one.format.name for one in held} | {"block_size" for one in held if one.blocks}
+            if name := next((name for name in lacked if name in used), None):
+                raise InputError(
+                    f"{holder} cannot hold {name}, which layer {planned.layer.name!r} uses. "
+                    "Leave that out of the scheme, or export with `--to qdq` under `target: generic`."
+                )
 
     def save_json(self, contents: object, name: str) -> str:
         (self.folder / name).write_text(json.dumps(contents, indent=1, allow_nan=False) + "\n", "utf-8")

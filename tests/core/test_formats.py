@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from quantscope.core.encoding import Encoding
-from quantscope.core.formats import FORMATS, IntegerName, NumberFormat, format_of
+from quantscope.core.formats import FORMATS, NumberFormat, WeightIntegerName, format_of
 from quantscope.core.precision import PRECISIONS, SUBSTITUTES, PrecisionName
 
 
@@ -35,6 +35,6 @@ def test_an_encoding_tells_its_sign_and_granularity():
 
 def test_the_names_that_configs_take_are_the_rows_of_the_tables():
     assert get_args(PrecisionName) == tuple(PRECISIONS)
-    assert get_args(IntegerName) == tuple(name for name, row in FORMATS.items() if row.is_integer)
+    assert get_args(WeightIntegerName) == tuple(name for name, row in FORMATS.items() if row.is_integer)
     for name in PRECISIONS:
         assert {name, *SUBSTITUTES[name]} == set(PRECISIONS)

@@ -135,9 +135,9 @@ def test_other_qonnx_operators_are_refused_by_name(tmp_path):
 
 
 def test_other_integer_operators_are_refused_by_name(tmp_path):
-    text = "g (float[1, 16] x) => (y) { [fc] y = com.microsoft.MatMulNBits<K = 16, N = 1, block_size = 16>(x, w, s) }"
+    text = "g (float[1, 16] x) => (y) { [fc] y = com.microsoft.MatMulBnb4<K = 16, N = 1, block_size = 16>(x, w, s) }"
     path = save_model(tmp_path, text, domains=', "com.microsoft": 1', w=np.zeros((1, 1, 8), np.uint8), s=[1.0])
-    with pytest.raises(quantscope.InputError, match="'fc' is a MatMulNBits, which quantscope does not read"):
+    with pytest.raises(quantscope.InputError, match="'fc' is a MatMulBnb4, which quantscope does not read"):
         load_model(path)
 
 

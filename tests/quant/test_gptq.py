@@ -2,15 +2,13 @@
 
 import numpy as np
 import pytest
-from tiny import network_of, normal, reference_outputs, run_scheme, save_model, small_cnn
+from rounding import as_in_the_paper, correlated, one_layer, plan_of
+from tiny import config_for, network_of, normal, reference_outputs, rows_of, run_scheme, save_model, small_cnn, sqnr
 
-from quantscope.config.scheme import Scheme
+import quantscope
 from quantscope.core import InputError, Sample
 from quantscope.model import operators
 from quantscope.quant import hessians
-from quantscope.quant.schemes import ResolvedScheme, SchemePlanner
-from quantscope.quant.settings import resolve_settings
-from quantscope.targets.profile import load_target
 
 # A node, the shape of a sample, and that of the weights.
 FORMS = {
@@ -21,22 +19,6 @@ FORMS = {
     "matmul": ("MatMul", (1, 5, 12), (12, 7)),
     "gemm": ("Gemm<transA = 1, transB = 1>", (12, 3), (7, 12)),
 }
-
-
-def correlated(count, shape):
-    return normal(count, *shape, seed=2) + 3 * normal(count, *[1] * len(shape), seed=3)
-
-
-def one_layer(folder, node, shape, weights, file="model.onnx"):
-    text = f"m (float{list(shape)} x) => (float[] y) {{ [layer] y = {node}(x, w) }}"
-    return save_model(folder, text, file=file, w=weights)
-
-
-def plan_of(path, inputs, **keys):
-    network, target = network_of(path, x=inputs[0]), load_target("generic")
-    scheme = Scheme(**{"precision": "int8", "weight_rounding": "gptq", **keys})
-    resolved = ResolvedScheme(scheme, resolve_settings(scheme, network, target, "scheme"))
-    return SchemePlanner(network, target, [Sample({"x": one}) for one in inputs]).plan(resolved)
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -61,19 +43,6 @@ def test_it_beats_nearest_rounding_on_other_samples(tmp_path, form):
         difference = one_layer(tmp_path, node, shape, held.as_operand() - weights, "error.onnx")
         errors[rounding] = sum((reference_outputs(difference, {"x": one})[0] ** 2).sum() for one in inputs[32:])
     assert errors["gptq"] < 0.9 * errors["nearest"]
-
-
-def as_in_the_paper(weights, vectors, scales, last=127):
-    """Frantar et al.'s update by the inverse Hessian, strongest input first. `weights` are [inputs, outputs]."""
-    hessian = vectors.T.astype(np.float64) @ vectors
-    diagonal = hessian.diagonal().copy()
-    inverse = np.linalg.inv(hessian + np.diag(0.01 * diagonal.mean() + 0.3 * len(hessian) / len(vectors) * diagonal))
-    weights, codes, scales = weights.astype(np.float64), np.zeros(weights.shape), np.broadcast_to(scales, weights.shape)
-    for at in np.argsort(-diagonal):
-        codes[at] = np.clip(np.rint(weights[at] / scales[at]), -last, last)
-        weights -= np.outer(inverse[at] / inverse[at, at], weights[at] - codes[at] * scales[at])
-        inverse -= np.outer(inverse[at], inverse[at]) / inverse[at, at]
-    return codes
 
 
 def test_its_codes_are_the_papers_for_any_thread_count(tmp_path, monkeypatch):
@@ -126,3 +95,23 @@ def test_a_note_names_the_layers_that_it_cannot_take(tmp_path):
     assert any(
         "changed nothing" in one for one in run_scheme(model, data, precision="amp", weight_rounding="gptq").notes
     )
+
+
+def test_layers_that_share_weights_pool_their_inputs(tmp_path):
+    text = "m (float[4, 12] x) => (float[4, 12] y) { [one] h = MatMul(x, w) [two] y = MatMul(h, w) }"
+    weights, inputs = normal(12, 12, scale=0.3), correlated(9, (4, 12))
+    plan = plan_of(save_model(tmp_path, text, w=weights), inputs)
+    vectors = np.vstack([inputs, inputs @ weights]).reshape(-1, 12)
+    for held in (plan.by_name[name].weight for name in ("one", "two")):
+        np.testing.assert_array_equal(held.codes, as_in_the_paper(weights, vectors, held.encoding.scale))
+
+
+def test_it_weighs_the_state_that_builds_up(tmp_path):
+    text = "m (float[1, 12] x, float[1, 12] h) => (y, next) { [sum] next = Add(x, h) [fc] y = MatMul(h, w) }"
+    weights, steps = normal(12, 3), correlated(2 * 20, (12,)).reshape(2, 20, 12)
+    config = config_for(save_model(tmp_path, text, w=weights), {"x": steps})
+    config["model"] = {"path": config["model"], "state": {"h": "next"}}
+    config["schemes"]["int8"]["weight_rounding"] = "gptq"
+    states, scales = (np.cumsum(steps, axis=1) - steps).reshape(-1, 12), np.abs(weights).max(axis=0) / 127
+    expected = sqnr(weights, as_in_the_paper(weights, states, scales) * scales)
+    assert rows_of(quantscope.evaluate(config).runs["int8"])["fc"].weight_sqnr_db == pytest.approx(expected, abs=0.01)

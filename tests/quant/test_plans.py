@@ -141,7 +141,7 @@ def test_cost_and_share_by_hand(tmp_path):
     path = save_model(tmp_path, text, w1=normal(4, 6), w2=normal(6, 2))
     run = run_scheme(path, {"x": normal(4, 4)}, layers=[{"match": "second", "precision": "int16"}])
     assert run.cost == pytest.approx((24 * 64 + 12 * 8 * 16 + (4 + 6) * 64 + 2 * 128) / (36 * 64 + 12 * 64))
-    assert (run.int8_mac_share, run.weight_bytes) == (pytest.approx(24 / 36), 24 + 2 * 12)
+    assert (run.int8_mac_share, run.weight_bytes) == (pytest.approx(24 / 36), 24 + 2 * 12 + 4 * (6 + 2))
 
 
 @pytest.fixture

@@ -76,7 +76,7 @@ class TvmEngine:
     def _tensor(self, name: str, codes: Array, is_narrowed: bool) -> Tensor:
         """A pass that computes a tensor in fp16 widens it to return it. This undoes that, if it is lossless."""
         encoding = self._plan.encodings.get(name)
-        if encoding is not None and encoding.is_integer:
+        if encoding is not None and (encoding.is_integer or (encoding.width and codes.dtype == encoding.dtype)):
             return Tensor(codes, encoding)
         if is_narrowed and np.array_equal(halves := FP16.quantize(codes), codes, equal_nan=True):
             return Tensor(halves, FP16)

@@ -8,6 +8,7 @@ import numpy as np
 from quantscope.core import Array, InputError
 from quantscope.model.graph import Graph, Namer, Node
 from quantscope.model.operators import ALREADY_INTEGER
+from quantscope.model.passes.low_bits import expand_matmul_nbits
 from quantscope.model.recorded import DynamicRounding
 
 QUANTIZE, DEQUANTIZE, _DYNAMIC = "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"
@@ -19,11 +20,12 @@ _POSITIONS = {
     "Gemm": ((0, 3), 7),
     "Where": ((1, 4), 7),
 }
+_CONTRIBUTED = ("QLinear", "QOrdered", "QEmbed", "GatherBlockQuantized", "MatMulBnb4", "MatMulFpQ4")
 _BIAS_POSITIONS = {"Conv": 8, "Gemm": 6}
 
 
 def is_integer_operator(op: str, domain: str) -> bool:
-    is_contributed = domain == "com.microsoft" and op.startswith(("QLinear", "QOrdered", "QEmbed"))
+    is_contributed = domain == "com.microsoft" and op.startswith(_CONTRIBUTED)
     return is_contributed or (f"{domain}.{op}" if domain else op) in ALREADY_INTEGER
 
 
@@ -70,6 +72,8 @@ class _Expansion:
             self._integer_product(node)
         elif op in ("DynamicQuantizeMatMul", "MatMulIntegerToFloat"):
             self._fused_product(node)
+        elif op == "MatMulNBits":
+            self.nodes += expand_matmul_nbits(node, self.constants, self.namer)
         else:
             self.nodes.append(node)
 

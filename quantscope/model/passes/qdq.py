@@ -19,6 +19,7 @@ from quantscope.model.passes.integer_operators import (
     expand_integer_operators,
     is_integer_operator,
 )
+from quantscope.model.passes.low_bits import four_bit_codes, is_low_bit, low_bit_weights
 from quantscope.model.recorded import Recorded as Recorded
 from quantscope.model.session import OrtSession
 
@@ -156,15 +157,18 @@ def _dequantize_constants(graph: Graph) -> tuple[Graph, dict[str, Tensor]]:
             nodes.append(node)
             continue
         known = replace(graph, nodes=(node,), constants=values)
-        values[node.outputs[0]] = _evaluate(node, known)
+        narrow = four_bit_codes(node, known) if node.op == QUANTIZE else None
+        values[node.outputs[0]] = _evaluate(node, known) if narrow is None else narrow
         if rearranges:
             recorded[node.outputs[0]] = _rearranged(node, recorded[source], known)
+        elif node.op == DEQUANTIZE and is_low_bit(node, values[source]):
+            recorded[node.outputs[0]] = low_bit_weights(node, values)
         elif node.op == DEQUANTIZE:
             codes = values[source]
-            if codes.dtype.kind not in "iu" or node.attribute("block_size", 0):
+            if codes.dtype.kind not in "iu":
                 raise InputError(
-                    f"weights {source!r} are {codes.dtype} or have a scale for each block. "
-                    "Only 8 and 16 bits with a scale for each tensor or channel are supported; use the fp32 model."
+                    f"weights {source!r} are {codes.dtype}. Only integers of 4 bits or more are supported; "
+                    "use the fp32 model."
                 )
             recorded[node.outputs[0]] = Tensor(codes, _encoding(node, known, codes.dtype, codes.ndim or 1))
     return replace(graph, nodes=tuple(nodes), constants=values), recorded
@@ -178,9 +182,11 @@ def _rearranged(node: Node, tensor: Tensor, graph: Graph) -> Tensor:
     assert tensor.encoding
     encoding, shape = tensor.encoding, graph.constants[node.outputs[0]].shape
     if node.kind == "Transpose":
-        order = permutation(node, tensor.codes.ndim)
-        axis = None if encoding.axis is None else order.index(encoding.axis)
-        return Tensor(np.ascontiguousarray(tensor.codes.transpose(order)), replace(encoding, axis=axis))
+        return tensor.transposed(permutation(node, tensor.codes.ndim))
+    if shape == tensor.codes.shape:
+        return tensor
+    if encoding.blocks:
+        raise InputError(f"node {node.name!r} reshapes weights that have a scale for each block. Use the fp32 model.")
     if encoding.axis is not None:
         leading = np.prod(tensor.codes.shape[: encoding.axis])
         axes = [a for a, size in enumerate(shape) if size == encoding.scale.size and np.prod(shape[:a]) == leading]

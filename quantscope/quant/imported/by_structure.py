@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter, defaultdict
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -192,8 +191,7 @@ class _Pairing:
             return None
         tensor = self.recorded.constants.get(layer.weight) or Tensor.plain(self.theirs.graph.constants[layer.weight])
         if tensor.encoding and tensor.codes.ndim == 2 and layer.weight_axis != other.weight_axis:
-            axis = None if tensor.encoding.axis is None else 1 - tensor.encoding.axis
-            tensor = Tensor(np.ascontiguousarray(tensor.codes.T), replace(tensor.encoding, axis=axis))
+            tensor = tensor.transposed((1, 0))
         return tensor if tensor.codes.shape == self.ours.shapes[other.weight] else None
 
     def _weight_likeness(self, layer: Layer, other: Layer) -> float:

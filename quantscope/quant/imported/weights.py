@@ -102,7 +102,7 @@ def with_folded_gain(tensor: Tensor, original: Array, folded: Array, layer: Laye
     others = tuple(other for other in range(original.ndim) if other != axis)
     power = np.square(original, dtype=np.float64).sum(others, keepdims=True)
     gain = (folded.astype(np.float64) * original).sum(others, keepdims=True) / np.where(power > 0, power, 1)
-    if encoding.axis not in (None, axis) or sqnr_db(folded, original * gain) < 100:
+    if encoding.blocks or encoding.axis not in (None, axis) or sqnr_db(folded, original * gain) < 100:
         raise InputError(
             f"The encoding of the weights of {layer.name!r} is from before their BatchNorm was folded, and cannot be "
             "carried over. Fold BatchNorm first, and then quantize."
@@ -115,4 +115,4 @@ def with_folded_gain(tensor: Tensor, original: Array, folded: Array, layer: Laye
     zero_point = np.clip(np.where(gain < 0, mirror - zero_point, zero_point), low, high)
     codes = np.clip(np.where(gain == 0, zero_point, codes), low, high).astype(encoding.dtype)
     scale = np.maximum(scale * np.where(gain == 0, 1, np.abs(gain)), np.finfo(np.float32).tiny).astype(np.float32)
-    return Tensor(codes, Encoding.of(encoding.dtype, scale.ravel(), zero_point.ravel(), axis))
+    return Tensor(codes, Encoding.in_format(encoding.format, scale.ravel(), zero_point.ravel(), axis))

@@ -21,6 +21,7 @@ _GAIN_FOLLOWS_OUTPUT = {"GroupNormalization", "InstanceNormalization", "RMSNorma
 
 def write(request: ExportRequest) -> WrittenFiles:
     plan = request.plan
+    request.refuse("The AIMET export", "bf16", "block_size")
     graph, constants = with_named_encodings(plan, for_aimet=True)
     placement = place_activations(plan)
     added, rounded = _float_constants(graph, plan, constants)

@@ -5,7 +5,8 @@ Three of them would change the results. None of the remedies here changes a valu
 - On x86 without VNNI, the kernels for uint8 x int8 saturate at 16 bits. Those for two uint8 operands do not.
 - Between a DequantizeLinear and a QuantizeLinear, float weights are quantized and a float bias becomes int32. That
   spoils a layer that is meant to stay in fp32, and a 16-bit layer's bias overflows.
-- A MatMul of 8-bit weights with wider activations becomes MatMulNBits, which rounds the activations to 8 bits.
+- A MatMul of 4-bit or blocked weights, or of 8-bit ones with wider activations, becomes MatMulNBits, which rounds
+  the activations to 8 bits in its own way.
 """
 
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ from dataclasses import replace
 import numpy as np
 
 from quantscope.model import Graph, Namer, Node, operators
+from quantscope.model.passes.opset import WORKING_OPSET
 from quantscope.quant import LayerPlan, Plan, lower_to_qdq
 from quantscope.vendors.exporters import ExportRequest, WrittenFiles
 from quantscope.vendors.onnx.fit import at_opset, with_static_shapes
@@ -27,7 +29,7 @@ _MODEL_FILE = "model_qdq.onnx"
 def write(request: ExportRequest) -> WrittenFiles:
     """As the target's profile asks. In the native form, the graph has the target's own types and no remedies."""
     plan, rules = request.plan, request.plan.target.export
-    lowered, is_for_vendor = lower_to_qdq(plan), rules.form == "native"
+    lowered, is_for_vendor = lower_to_qdq(plan, packed=True), rules.form == "native"
     in_float: list[str] = []
     if request.native or is_for_vendor:
         graph, in_float = as_node_units(plan, lowered) if rules.node_units else (lowered.graph, [])
@@ -35,6 +37,10 @@ def write(request: ExportRequest) -> WrittenFiles:
     else:
         graph = _with_unsigned_codes(_shielded(plan, lowered.graph, lowered.computed))
     graph, fixed = with_static_shapes(graph, plan) if rules.static_shapes else (graph, [])
+    if rules.max_opset and rules.max_opset < WORKING_OPSET:
+        request.refuse(
+            f"Opset {rules.max_opset}, the newest that target {plan.target.name} takes,", "int4", "block_size"
+        )
     if rules.max_opset:
         graph = at_opset(graph, plan, rules.max_opset)
     written = request.save_model(graph, _MODEL_FILE)
@@ -120,6 +126,7 @@ def _would_round_activations(planned: LayerPlan) -> bool:
     if not is_plain_product or not weight or weight.codes.itemsize > 1:
         return False
     has_integer_kernel = all(encoding.format.is_narrow for encoding in planned.inputs.values())
+    has_integer_kernel &= weight.encoding is not None and not weight.encoding.width and not weight.encoding.blocks
     if node.kind == "Gemm":
         has_integer_kernel &= len(planned.layer.nodes) == 1 and planned.outputs[planned.layer.tensor].format.is_narrow
     return not has_integer_kernel

@@ -8,6 +8,7 @@ import numpy as np
 from quantscope.core import InputError, listing
 from quantscope.core.formats import INT16
 from quantscope.model import Graph, operators
+from quantscope.model.read import is_tflite
 from quantscope.model.stand_in import free_axes
 from quantscope.quant import LayerPlan, LayerSettings, Plan
 from quantscope.quant.grid import Grid
@@ -23,11 +24,9 @@ _PROTOTXT, _PATH_OPTION = "tidl_quant_params.prototxt", "quant_params_proto_path
 
 def write(request: ExportRequest) -> WrittenFiles:
     plan, settings, graph = request.plan, request.settings, request.plan.network.graph
-    if fitted := [
-        one.layer.name
-        for one in plan.layers
-        if one.integer_factors and one.weight and settings[one.layer.name].weight_quantizer.reads_inputs
-    ]:
+    request.refuse("TIDL's options", "int4", "bf16", "block_size")
+    weighted = [one.layer.name for one in plan.layers if one.integer_factors and one.weight]
+    if fitted := [name for name in weighted if settings[name].weight_quantizer.reads_inputs]:
         raise InputError(
             f"TIDL rounds float weights itself, so the GPTQ codes of {listing(fitted)} would be lost. "
             "Set `weight_rounding: nearest`, or export with `--to qdq`, which holds them."
@@ -38,7 +37,7 @@ def write(request: ExportRequest) -> WrittenFiles:
     lacking = (layer for layer in request.network.layers if not layer.bias and settings[layer.name].corrects_bias)
     is_rewritten |= graph is not plan.network.graph or any(plan.by_name[layer.name].bias for layer in lacking)
     needs_model = is_rewritten or _has_nameless_float_layer(plan) or request.model.recorded is not None
-    needs_model |= request.network.host is not None
+    needs_model |= request.network.host is not None or is_tflite(request.model.path)
     options, warnings = _compile_options(plan, settings, max(request.calibration_samples, 1), needs_model)
     written = request.save_model(graph, "model_tidl.onnx") if needs_model else WrittenFiles()
     has_ranges = options["tensor_bits"] != 32

@@ -10,6 +10,8 @@ import tvm
 from tvm import relax
 
 from quantscope.core import FP16, FP32, Array, Encoding, InputError, InputSpec, Shape
+from quantscope.core.formats import BF16
+from quantscope.engines.tvm.frontend.bf16 import rounded_to_bf16
 from quantscope.engines.tvm.frontend.integer import IntegerEmitter
 from quantscope.engines.tvm.frontend.nodes import Site, Unsupported, check_operator, convert, is_doubtful
 from quantscope.engines.tvm.passes.body import Expr, Module, constant, static_shape
@@ -237,7 +239,8 @@ class _Importer:
 
     def _keep(self, name: str, computed: _RelaxTensor, planned: LayerPlan) -> None:
         """Round a float result as the plan says, and watch it for NaN and infinity."""
-        encoding = planned.outputs.get(name, FP16 if planned.precision.rounds_inside else FP32)
+        inner = Encoding.in_format(planned.precision.activations) if planned.precision.rounds_inside else FP32
+        encoding = planned.outputs.get(name, inner)
         if name in self.program.watched and encoding.is_integer:
             self._watch(name, computed, planned)
         ties_away = planned.layer.nodes and self.program.arithmetic.datapath(encoding.bits).float_rounding
@@ -282,6 +285,8 @@ class _Importer:
         if held.encoding == encoding:
             return held
         value = _RelaxTensor(self._real(held)).expr
+        if encoding.format == BF16:
+            return _RelaxTensor(rounded_to_bf16(value, self._emit), encoding)
         if encoding.is_integer:
             low, high = (constant(end - encoding.zero_point, np.float32) for end in encoding.code_range)
             exact = self._emit(op.divide(value, constant(encoding.scale, np.float32)))
