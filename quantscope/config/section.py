@@ -29,8 +29,12 @@ def paths_as_text(value: Any) -> Any:
 def resolve_path(path: str | Path, info: ValidationInfo) -> Path:
     """Make a path absolute, from the config file's folder, or the working folder for a config built in code."""
     folder: Path = (info.context or {}).get("folder", Path.cwd())
-    resolved = folder / Path(path).expanduser()
-    if "\\" in str(path) and not resolved.exists():  # written on Windows
+    try:
+        resolved = folder / Path(path).expanduser()
+        exists = resolved.exists()
+    except (OSError, RuntimeError) as error:  # a name that is too long, or ~ with an unknown user
+        raise ValueError(f"{str(path)[:200]!r} cannot be a path here: {getattr(error, 'strerror', error)}") from error
+    if "\\" in str(path) and not exists:  # written on Windows
         resolved = folder / str(path).replace("\\", "/")
     # Not Path.resolve: a linked model's external data lies beside the link.
     return resolved.parent.resolve() / resolved.name if resolved.name != ".." else resolved.resolve()

@@ -92,3 +92,12 @@ def test_every_path_argument(tmp_path):
     api.compare(Location(model), Location(trace), inputs=Location(inputs), output=Location(tmp_path / "device"))
     assert all((tmp_path / name).is_dir() for name in ("again", "diff", "verify", "device"))
     assert quantscope.init(Location(model), output=Location(tmp_path / "new")) == tmp_path / "new/config.yaml"
+import pytest
+
+import quantscope
+
+
+@pytest.mark.parametrize("path", ["~no-such-user/net.onnx", "a" * 300])
+def test_a_name_that_cannot_be_a_path_is_bad_input(path):
+    with pytest.raises(quantscope.InputError, match="cannot be a path here"):
+        quantscope.load_config({"model": path})
