@@ -9,6 +9,7 @@ import numpy as np
 
 from quantscope.commands.experiment import Experiment, open_experiment
 from quantscope.commands.schemes import BaselineResult, run_schemes
+from quantscope.compare.sequences import baseline_outputs
 from quantscope.config.overrides import SettingChange
 from quantscope.config.root import BASELINE, Config
 from quantscope.device.live.files import device_files
@@ -51,7 +52,7 @@ def run_evaluation(
                 experiment.used_for,
                 lambda name: experiment.plan_for_no_engine(name, config.schemes[name], progress),
             )
-        scorer = Scorer(config.metrics, config.postprocess, experiment.splits.eval, experiment.network.graph.outputs)
+        scorer = Scorer(config.metrics, config.postprocess, experiment.splits.eval, experiment.network.scored_outputs)
         _try_metrics(experiment, scorer)
         outline = Outline.of(experiment.network)
         if config.signoff:
@@ -123,7 +124,7 @@ def _try_metrics(experiment: Experiment, scorer: Scorer) -> None:
     if experiment.config.metrics or experiment.config.postprocess:
         sample = experiment.prepared(experiment.splits.eval)[0]
         with closing(experiment.loaded.baseline()) as baseline:
-            scorer.check(sample.without_repeats(baseline.run(sample, all_layers=False)), sample)
+            scorer.check(sample.without_repeats(baseline_outputs(baseline, sample)), sample)
 
 
 def _assemble(experiment: Experiment, runs: dict[str, Run], baseline: BaselineResult) -> Report:

@@ -18,7 +18,7 @@ from quantscope.data.sampling import Sampling
 from quantscope.engines.base import Engine
 from quantscope.engines.choice import EngineChoice, input_shapes
 from quantscope.model import Network, PreparedSamples, Recorded, load_model
-from quantscope.model.state import fed_inputs, stateless_warnings
+from quantscope.model.state import fed_inputs, stateless_warnings, suggesting_state
 from quantscope.quant import Plan, ResolvedScheme, SchemePlanner, plan_schemes
 from quantscope.quant.compiler_calibration import CompilerCalibration, Settings
 from quantscope.quant.fallback import apply_fallback
@@ -167,8 +167,11 @@ def open_experiment(config: Config, as_evidence: bool = False) -> Experiment:
     hashes = FileHashes()
     target = load_target(config.target)
     model = load_model(config.model.path, config.model.shapes, keep=config.model.named_tensors)
-    splits = open_splits(config.data, fed_inputs(model, config.model.state), config.seed, as_evidence)
+    inputs = fed_inputs(model, state := config.model.state)
+    with suggesting_state(model, state):
+        splits = open_splits(config.data, inputs, config.seed, as_evidence)
     loaded = open_model(config, model, target, splits)
-    if config.model.state is None:
-        splits = replace(splits, warnings=(*stateless_warnings(loaded.model, loaded.network.shapes), *splits.warnings))
+    splits = replace(
+        splits, warnings=(*stateless_warnings(loaded.model, state, loaded.network.shapes), *splits.warnings)
+    )
     return Experiment(config, target, loaded, splits, CacheKeys(config, target, loaded, splits, hashes))

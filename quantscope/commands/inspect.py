@@ -29,7 +29,8 @@ def run_inspection(
     with staged(output) as folder:
         target = load_target(profile)
         model = load_model(path, shapes, shapes_key="--shape", keep=() if cut == "auto" else cut)
-        network = cut_network(_network(model, target, values), cut, key="--cut")
+        model, network = _opened(model, target, values)
+        network = cut_network(network, cut, key="--cut")
         share, hand_overs = None, None
         if target.support:
             placed = place(network, target.support)
@@ -60,10 +61,11 @@ def run_inspection(
     return inspection
 
 
-def _network(model: Model, target: Target, values: Mapping[str, float]) -> Network:
+def _opened(model: Model, target: Target, values: Mapping[str, float]) -> tuple[Model, Network]:
     feed = model.prepare(stand_in_feed(model.inputs, values))
     try:
-        return build_network(expand_model(model, None, partial(Cases.of_feed, feed)), target, feed)
+        model = expand_model(model, None, partial(Cases.of_feed, feed))
+        return model, build_network(model, target, feed)
     except EngineError as error:
         shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in feed.items())
         raise InputError(
@@ -81,6 +83,7 @@ def _unknown(step: Step, target: Target) -> PlacedLayer:
 
 
 def _notes(model: Model, network: Network, target: Target) -> Iterator[str]:
+    yield from model.notes
     if network.host:
         yield network.host.note
     needs_fixed = target.support and not target.support.dynamic_shapes

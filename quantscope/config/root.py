@@ -151,7 +151,7 @@ class Config(Section):
             )
         _check_run_names(names)
         check_schemes(self.devices, self.schemes)
-        if self.model.state and (keys := [key for key in ("traces", "save_traces", "metrics") if getattr(self, key)]):
+        if self.model.state and (keys := [key for key in ("traces", "save_traces") if getattr(self, key)]):
             raise ValueError(
                 f"`{keys[0]}` cannot be used with `model.state`, since it takes single steps. "
                 "Give it a config of its own, with `model.state: {}` and the state as data"

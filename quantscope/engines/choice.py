@@ -17,6 +17,7 @@ from quantscope.quant import Plan
 from quantscope.runtime.plugins import load_plugin, registered_engines
 
 MOST_SHAPES = 8
+_MOST_UNROLLED = 2000
 _NO_PROCESS = None if os.name == "posix" else "The tvm engine needs Linux or macOS"
 _ASKED_FOR = "the config asks for it"
 
@@ -60,6 +61,8 @@ class EngineChoice:
 
 def choose_engine(network: Network, shapes: Iterable[Mapping[str, Shape]]) -> tuple[str, str]:
     """What `engine: auto` means, and why. It reads the samples' `shapes` only until the answer is known."""
+    if (unrolled := sum(map(len, network.tied_ranges))) > _MOST_UNROLLED:
+        return "onnxruntime", f"the model unrolls to {unrolled:,} tensors, which TVM is slow to compile"
     distinct: list[Mapping[str, Shape]] = []
     for shape in shapes:
         if shape not in distinct:

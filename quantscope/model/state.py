@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
 
@@ -185,12 +186,35 @@ def _inferred_shapes(graph: Graph) -> dict[str, tuple[int | None, ...]]:
     return {value.name: tuple(dim.dim_value or None for dim in value.type.tensor_type.shape.dim) for value in typed}
 
 
-def stateless_warnings(model: Model, shapes: Mapping[str, Shape]) -> tuple[str, ...]:
-    if not (pairs := guess_state(model, shapes)):
+def stateless_warnings(model: Model, sources: Mapping[str, str] | None, shapes: Mapping[str, Shape]) -> tuple[str, ...]:
+    if not (advice := _advice(model, sources, shapes)):
         return ()
-    written = ", ".join(f"{name}: {output}" for name, output in pairs.items())
     return (
-        "The model looks stateful, and has no `model.state`. These figures are for one step from a given state, and "
-        f"can be tens of dB better than with its own state fed back. Set `model.state: {{{written}}}` and give whole "
-        "sequences, or `model.state: {}` if nothing is fed back.",
+        f"{advice} These figures are for one step from a given state, and can be tens of dB better than with its own "
+        "state fed back." + " If nothing is fed back, say so with `model.state: {}`." * (sources is None),
+    )
+
+
+@contextmanager
+def suggesting_state(model: Model, sources: Mapping[str, str] | None) -> Iterator[None]:
+    """For opening the data, which fails if it holds sequences and the config does not say so."""
+    try:
+        yield
+    except InputError as error:
+        if advice := _advice(model, sources, None):
+            raise InputError(f"{error} {advice}") from error
+        raise
+
+
+def _advice(model: Model, sources: Mapping[str, str] | None, shapes: Mapping[str, Shape] | None) -> str | None:
+    given = dict(sources or {})
+    pairs = {} if sources == {} else guess_state(model, shapes)
+    if not (
+        more := {name: output for name, output in pairs.items() if name not in given and output not in given.values()}
+    ):
+        return None
+    written = ", ".join(f"{name}: {output}" for name, output in (given | more).items())
+    return (
+        f"The model looks stateful, and `model.state` does not list {quoted(list(more))}: "
+        f"set `model.state: {{{written}}}`, and give whole sequences."
     )

@@ -82,6 +82,28 @@ def test_an_export_is_checked_on_steps_with_the_built_up_error(tmp_path):
     assert check.plain_sqnr_db == pytest.approx(check.simulated_sqnr_db, abs=0.5)
 
 
+def test_metrics_and_hooks_get_all_steps(tmp_path):
+    x = sequences(steps=270)
+    (tmp_path / "hook.py").write_text(
+        "def all_steps(outputs, sample):\n"
+        "    assert outputs['y'].shape == (sample.steps, 1, 4) and outputs['h_out'].shape == (1, 1, 4)\n"
+        "    assert (outputs['y'][-1] * outputs['h_out'][-1] <= 0).all()\n"
+        "    return outputs['y']\n"
+    )
+    keys = {"metrics": ["mae"], "postprocess": f"{tmp_path}/hook.py:all_steps", "schemes": {"s": {"precision": "fp32"}}}
+    report = quantscope.evaluate(streaming(tmp_path, x, label=played(x) + 0.25, **keys))
+    assert report.runs["s"].metrics["mae"].value == pytest.approx(0.25, abs=1e-4)
+
+
+def test_one_label_a_sequence_is_held_against_the_last_step(tmp_path):
+    x = np.zeros((4, 9, 4), np.float32)
+    x[:, 0, 0], x[np.arange(4), -1, [1, 2, 3, 1]] = -1, -5  # class 0 leads until the last step
+    config = streaming(
+        tmp_path, x, LEAKY.replace("y, float[1, 4] h_out", "h_out, float[1, 4] y"), label=[1, 2, 3, 0], metrics=["top1"]
+    )
+    assert quantscope.evaluate(config).baseline.metrics["top1"] == 0.75
+
+
 def test_layers_are_not_held_for_a_whole_sequence(tmp_path):
     text = LEAKY.replace("[head] y = Neg(h_out)", "wide = Tile(h_out, times) y = ReduceMax(wide)")
     path = save_model(
@@ -128,6 +150,8 @@ def test_a_stateful_model_without_state_is_warned_of(tmp_path):
     assert any("model.state: {h: h_out}" in warning for warning in quantscope.evaluate(config).warnings)
     config["model"] = {"path": config["model"], "state": {}}
     assert not any("stateful" in warning for warning in quantscope.evaluate(config).warnings)
+    with pytest.raises(InputError, match=r"input 'h'.*set `model.state: {h: h_out}`"):
+        quantscope.evaluate(config_for(tmp_path / "model.onnx", {"x": sequences()}))
 
 
 @pytest.mark.parametrize(

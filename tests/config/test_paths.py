@@ -92,9 +92,9 @@ def test_every_path_argument(tmp_path):
     api.compare(Location(model), Location(trace), inputs=Location(inputs), output=Location(tmp_path / "device"))
     assert all((tmp_path / name).is_dir() for name in ("again", "diff", "verify", "device"))
     assert quantscope.init(Location(model), output=Location(tmp_path / "new")) == tmp_path / "new/config.yaml"
-import pytest
 
-import quantscope
+
+import pytest
 
 
 @pytest.mark.parametrize("path", ["~no-such-user/net.onnx", "a" * 300])

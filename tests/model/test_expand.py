@@ -5,7 +5,7 @@ import pytest
 from tiny import config_for, normal, reference_outputs, rows_of, run_scheme, save_model, sqnr
 
 import quantscope
-from quantscope.core import InputError, Sample
+from quantscope.core import EngineError, InputError, Sample
 from quantscope.core.state import State
 from quantscope.model import OrtSession, load_model
 from quantscope.model.expand.cases import find_cases
@@ -27,14 +27,15 @@ def expanded(path, *feeds, target="generic"):
     return expand_model(load_model(path), load_target(target), lambda: cases)
 
 
-def assert_plain_and_equal(path, *feeds):
-    """Only the first feed is shown to the rewrite."""
-    model = expanded(path, feeds[0])
+def assert_plain_and_equal(path, *feeds, shown=1):
+    """Only the first feeds are `shown` to the rewrite."""
+    model = expanded(path, *feeds[:shown])
     assert {node.kind for node in model.graph.nodes} <= UNDERSTOOD | {"Range"}, model.notes
     session = OrtSession(model.graph)
     for feed in feeds:
         for ours, theirs in zip(session.run(feed).values(), reference_outputs(path, feed), strict=True):
             np.testing.assert_allclose(ours, theirs, atol=2e-5, rtol=1e-4)
+    return session
 
 
 @pytest.mark.parametrize(
@@ -213,6 +214,11 @@ def test_what_a_target_runs_in_float_stays_whole(tmp_path):
     assert [node.op for node in expanded(integrator(tmp_path, 3), feed, target="tidl").graph.nodes] == ["RNN"]
 
 
-def test_sequences_of_several_lengths_are_not_unrolled(tmp_path):
-    model = expanded(integrator(tmp_path, "T"), {"x": normal(3, 1, 1)}, {"x": normal(4, 1, 1)})
-    assert [node.op for node in model.graph.nodes] == ["RNN"] and "Pad them to one length" in model.notes[0]
+@pytest.mark.parametrize("lengths", ["", ', "", n'])
+def test_shorter_sequences_are_padded_and_a_longer_one_is_not_cut(tmp_path, lengths):
+    feeds = [{"x": normal(steps, 2, 5, seed=steps), "n": np.int32([steps, 2])} for steps in (3, 5, 2, 6)]
+    node = f'y, h, c = LSTM<hidden_size = 3, direction = "bidirectional">(x, w, r{lengths})'
+    path = saved(tmp_path, node, "y, h, c", feeds[0], w=normal(2, 12, 5), r=normal(2, 12, 3))
+    session = assert_plain_and_equal(path, *feeds[:3], shown=3)
+    with pytest.raises(EngineError):
+        session.run(feeds[3])

@@ -14,9 +14,6 @@ from quantscope.model.graph import Graph, Node
 from quantscope.model.proto import read_body
 from quantscope.model.session import OrtSession
 
-# Each layer costs time in every stage, so a longer recurrence is better run step by step, with `model.state`.
-MOST_NODES = 4000
-
 
 class _Body:
     """A subgraph whose nodes are copied into `parts`, once or at each step. What no step changes is copied once."""
@@ -48,11 +45,10 @@ class _Body:
                 self._shared |= writes
         return [names.get(name, name) for name in self.outputs]
 
-    def allow_steps(self, steps: int | None) -> int:
-        if not steps:
+    def allow_steps(self, counts: set[int]) -> int:
+        if len(counts) != 1 or not (steps := min(counts)):
             raise Inexpandable("its number of steps is not the same for all samples, or is 0")
-        if steps * len(self.nodes) > MOST_NODES:
-            raise Inexpandable(f"its {steps:,} steps are too many to unroll. Export one step, and set `model.state`")
+        self._parts.allow_unrolling(steps, len(self.nodes))
         return steps
 
 
@@ -88,7 +84,7 @@ def select_branch(parts: Parts, seen: Observed) -> None:
 
 def unroll_loop(parts: Parts, seen: Observed) -> None:
     node, body = parts.node, _Body(parts, "body")
-    carried, steps = list(node.inputs[2:]), body.allow_steps(_trip_count(node, body, seen))
+    carried, steps = list(node.inputs[2:]), body.allow_steps(_trip_counts(node, body, seen))
     # A body may take its counter and its condition as scalars or as vectors.
     ranks = [len(value.type.tensor_type.shape.dim) for value in node.attributes["body"].g.input[:2]]
     goes_on, rows = parts.constant("goes_on", np.array(True, ndmin=ranks[1])), []
@@ -101,7 +97,7 @@ def unroll_loop(parts: Parts, seen: Observed) -> None:
     parts.finish(*carried, *stacks)
 
 
-def _trip_count(node: Node, body: _Body, seen: Observed) -> int | None:
+def _trip_counts(node: Node, body: _Body, seen: Observed) -> set[int]:
     varying = Varying(seen.varying.values.copy(), seen.varying.sizes.copy())
     fed = [*zip(node.inputs[2:], body.inputs[2:], strict=True), *zip(body.outputs[1:], body.inputs[2:], strict=False)]
     for _ in range(len(body.inputs)):  # each round may reach another carried value
@@ -111,8 +107,7 @@ def _trip_count(node: Node, body: _Body, seen: Observed) -> int | None:
     if not varying.values.isdisjoint((*node.inputs[:2], body.outputs[0])):
         raise Inexpandable("the data decides when it stops")
     session = OrtSession(_counting(node, seen.graph), optimize=False)
-    counts = {len(next(iter(session.run(case).values()))) for case in seen.cases}
-    return counts.pop() if len(counts) == 1 else None
+    return {len(next(iter(session.run(case).values()))) for case in seen.cases}
 
 
 def _counting(loop: Node, graph: Graph) -> Graph:
@@ -130,7 +125,7 @@ def unroll_scan(parts: Parts, seen: Observed) -> None:
     count = node.attribute("num_scan_inputs")
     carried, scanned = list(node.inputs[:-count]), node.inputs[-count:]
     ins, outs = (_settings(node, side, number) for side, number in (("input", count), ("output", len(body.outputs))))
-    steps, rows = body.allow_steps(seen.size(scanned[0], ins[0][0])), []
+    steps, rows = body.allow_steps(seen.sizes(scanned[0], ins[0][0])), []
     for step in range(steps):
         parts.step = f"step{step}/"
         taken = [

@@ -72,10 +72,9 @@ class Observed:
         """On the first case."""
         return tuple(self.first[name].shape)
 
-    def size(self, name: str, axis: int) -> int | None:
-        """None unless every sample has the same."""
-        sizes = {shape[axis] for shape in self._shapes[name]}
-        return sizes.pop() if len(sizes) == 1 and name not in self.varying.sizes else None
+    def sizes(self, name: str, axis: int) -> set[int]:
+        """Those of all samples; none if values decide them."""
+        return set() if name in self.varying.sizes else {shape[axis] for shape in self._shapes[name]}
 
     def value(self, name: str) -> Array | None:
         """Of a small tensor; None unless it is the same for every sample, however the model is quantized."""

@@ -28,6 +28,8 @@ class Parts:
     node: Node
     graph: Graph
     namer: Namer
+    # How many more nodes unrolling may add to the model.
+    room: int
     nodes: list[Node] = field(default_factory=list)
     constants: dict[str, Array] = field(default_factory=dict)
     roles: dict[str, str] = field(default_factory=dict)
@@ -73,6 +75,10 @@ class Parts:
             name for name in self.node.attributes if name not in attributes.split() and self.node.attribute(name)
         ]:
             raise Inexpandable(f"it has the attribute `{other[0]}`")
+
+    def allow_unrolling(self, steps: int, nodes_a_step: int) -> None:
+        if steps * nodes_a_step > self.room:
+            raise Inexpandable(f"its {steps:,} steps are too many to unroll. Export one step, and set `model.state`")
 
     def finish(self, *results: str | None) -> None:
         """The tensors that are the node's outputs, in their order."""

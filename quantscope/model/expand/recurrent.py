@@ -7,7 +7,6 @@ from typing import TypeAlias
 import numpy as np
 
 from quantscope.core import Array
-from quantscope.model.expand.control_flow import MOST_NODES
 from quantscope.model.expand.observed import Observed
 from quantscope.model.expand.parts import Inexpandable, Parts
 
@@ -99,12 +98,15 @@ def unroll_recurrence(parts: Parts, seen: Observed) -> None:
     node, direction = parts.node, parts.node.attribute("direction", "forward")
     parts.allow(8, _ATTRIBUTES)
     count, _, size = parts.weights(2).shape
-    if not (steps := seen.size(node.inputs[0], 0)):
-        raise Inexpandable("its number of steps is not the same for all samples. Pad them to one length")
-    if steps * count * _NODES_A_STEP[node.kind] > MOST_NODES:
-        raise Inexpandable(f"its {steps:,} steps are too many to unroll. Export one step, and set `model.state`")
-    rows = parts.add("Reshape", "rows", node.inputs[0], [-1, parts.weights(1).shape[2]])
-    live = _live_steps(parts, seen, steps)
+    if not (steps := max(lengths := seen.sizes(node.inputs[0], 0), default=0)):
+        raise Inexpandable("the data's values decide its number of steps")
+    parts.allow_unrolling(steps, count * _NODES_A_STEP[node.kind])
+    x, length = node.inputs[0], parts.add("Shape", "length", node.inputs[0], end=1)
+    if len(lengths) > 1:  # a table, so that a longer sequence than any that was seen fails, and is not cut
+        missing = parts.add("Gather", "missing", np.arange(steps, -1, -1), length)
+        x = parts.add("Pad", "padded", x, parts.add("Concat", "pads", [0, 0, 0], missing, [0, 0], axis=0))
+    rows = parts.add("Reshape", "rows", x, [-1, parts.weights(1).shape[2]])
+    live = _live_steps(parts, seen, length, lengths)
     functions, results = list(_functions(parts, count)), []
     for number in range(count):
         is_backward = number == 1 or direction == "reverse"
@@ -113,7 +115,10 @@ def unroll_recurrence(parts: Parts, seen: Observed) -> None:
         outputs, carried = _direction(parts, seen, number, own, rows, live, -1 if is_backward else 1)
         joined = parts.add("Concat", "steps", *outputs, axis=0) if steps > 1 else outputs[0]
         finals = [parts.add("Unsqueeze", f"final{n}", str(one), [0]) for n, one in enumerate(carried)]
-        results.append([parts.add("Reshape", "sequence", joined, [steps, 1, -1, size]), *finals])
+        sequence = parts.add("Reshape", "sequence", joined, [steps, 1, -1, size])
+        if len(lengths) > 1:
+            sequence = parts.add("Slice", "unpadded", sequence, [0], length, [0])
+        results.append([sequence, *finals])
     parts.scope = ""
     parts.finish(
         *(
@@ -152,18 +157,28 @@ def _direction(
         after = advance(inputs[step], carried)
         outputs[step] = str(after[0])
         if flag := live[step]:
-            outputs[step] = parts.add("Where", "output", flag, outputs[step], 0.0)
-            pairs = enumerate(zip(after, carried, strict=True))
-            after = [parts.add("Where", f"held{n}", flag, str(new), old or 0.0) for n, (new, old) in pairs]
+            outputs[step] = _if_live(parts, "output", flag, outputs[step], None)
+            pairs = zip(("held/hidden", "held/cell"), after, carried, strict=False)
+            after = [_if_live(parts, label, flag, str(new), old) for label, new, old in pairs]
         carried = after
     parts.step = ""
     return outputs, carried
 
 
-def _live_steps(parts: Parts, seen: Observed, steps: int) -> list[str | None]:
-    """For each step, which sequences of the batch reach it; None if all do."""
-    name = parts.node.input(4)
-    if not name or ((lengths := seen.value(name)) is not None and (lengths == steps).all()):
+def _if_live(parts: Parts, label: str, flag: str, new: str, old: str | None) -> str:
+    """It has the range of what it picks, so it adds no rounding."""
+    chosen = parts.add("Where", label, flag, new, old or 0.0)
+    parts.roles[chosen] = parts.roles[new]
+    return chosen
+
+
+def _live_steps(parts: Parts, seen: Observed, length: str, lengths: set[int]) -> list[str | None]:
+    """For each step, which sequences of the batch reach it; None if all do. Shorter inputs are padded."""
+    name, steps = parts.node.input(4), max(lengths)
+    if not name:
+        ends = range(min(lengths), steps)
+        return [*[None] * ends.start, *(parts.add("Greater", f"live{step}", length, np.array(step)) for step in ends)]
+    if (given := seen.value(name)) is not None and (given == steps).all():
         return [None] * steps
     column = parts.add("Unsqueeze", "lengths", name, [1])
     return [parts.add("Greater", f"live{step}", column, np.array(step, np.int32)) for step in range(steps)]

@@ -21,6 +21,8 @@ from quantscope.targets.profile import Target
 
 Rule: TypeAlias = Callable[[Parts, Observed], None]
 
+# Each layer costs time in every stage, so a longer recurrence is better run step by step, with `model.state`.
+_MOST_UNROLLED_NODES = 12_000
 # These hold only for the shapes and the fixed inputs that were seen.
 _SPECIALIZING: dict[str, Rule] = {
     "If": control_flow.inline_if,
@@ -89,6 +91,7 @@ class _Rewriter:
     done: list[tuple[Rule, Node]] = field(default_factory=list)
     left: dict[tuple[str, ...], str] = field(default_factory=dict)
     relied_on: set[str] = field(default_factory=set)
+    room: int = _MOST_UNROLLED_NODES
 
     def apply(self, rules: Mapping[str, Rule]) -> bool:
         """One round, which may uncover further nodes. Returns whether it changed any."""
@@ -99,7 +102,7 @@ class _Rewriter:
         seen = Observed(graph, [name for node in due for name in (*node.reads, *node.writes)], cases, self.cases.fixed)
         namer, made = _Namer(graph), {}
         for node in due:
-            parts = Parts(node, graph, namer.for_parts_of(node))
+            parts = Parts(node, graph, namer.for_parts_of(node), self.room)
             try:
                 rules[node.kind](parts, seen)
                 _check(parts, seen)
@@ -121,6 +124,7 @@ class _Rewriter:
         own = self.roles.get(node.writes[0], node.writes[0])
         self.roles |= {name: f"{own}#{role}" for name, role in parts.roles.items()}
         if node.kind in _SPECIALIZING:
+            self.room -= 0 if node.kind == "If" else len(parts.nodes)
             deciding = node.inputs if node.kind == "If" else node.reads
             self.relied_on.update(spec.name for spec in self.graph.extract(filter(None, deciding)).inputs)
 
@@ -132,7 +136,7 @@ class _Rewriter:
             f", and {name} = {one.tolist()}" for name, one in self.cases.fixed.items() if name in self.relied_on
         )
         if inlined := names(control_flow.inline_if):
-            yield f"{len(inlined)} If node(s) were inlined. The figures hold only for the data's shapes{fixed}."
+            yield f"{len(inlined)} If node(s) were inlined. The results hold only for these input shapes{fixed}."
         if chosen := names(control_flow.select_branch):
             yield f"The data chooses the branch of {listing(chosen)}, so both are calibrated and run on every sample."
         if unrolled := names(control_flow.unroll_loop, control_flow.unroll_scan, recurrent.unroll_recurrence):
@@ -146,7 +150,7 @@ class _Rewriter:
         for node in self.graph.nodes:
             if node.writes in self.left and node.kind in _RULES:
                 by_reason[self.left[node.writes]].append(f"{node.op} {node.name!r}")
-        yield from (f"{listing(nodes)} stays in float: {reason}." for reason, nodes in by_reason.items())
+        yield from (f"Left in float: {listing(nodes)}, since {reason}." for reason, nodes in by_reason.items())
 
 
 class _Namer(Namer):

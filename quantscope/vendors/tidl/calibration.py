@@ -91,6 +91,11 @@ class FixedPointPasses:
     title = "TIDL's calibration passes"
 
     def calibrated(self, start: Settings, plan: Callable[[Settings], Plan], samples: Sequence[Sample]) -> Settings:
+        if samples and samples[0].steps:
+            raise InputError(
+                "TIDL's calibration passes take single frames, so `tidl_options` with `calibration_iterations` cannot "
+                "be used with `model.state`. Remove that option, and the ranges come from the float model."
+            )
         frames, first = [samples[at] for at in range(min(self.frames, len(samples)))], plan(start)
         network, constants = first.network, first.network.graph.constants
         corrected = [
