@@ -19,6 +19,7 @@ Function = Literal[
     "ReduceSum",
     "Resize",
     "SquaredDifference",
+    "Abs",
     "Sqrt",
     "Rsqrt",
     "Exp",

@@ -86,8 +86,8 @@ class _Describer:
         shape = self.shapes[source.tensor]
         if kernel in kernels.TABULATED:
             return kernels.tabulated(kernel, node, source, output)
-        if kernel == "LeakyRelu":
-            return kernels.leaky(source, node.attribute("alpha", 0.01), 1, output)
+        if kernel in ("LeakyRelu", "Abs"):
+            return kernels.leaky(source, -1.0 if kernel == "Abs" else node.attribute("alpha", 0.01), 1, output)
         if kernel == "PRelu":
             return kernels.leaky(source, self._operand(node.inputs[1]), self._scales()[1], output)
         if kernel == "Resize":

@@ -14,6 +14,7 @@ from quantscope.targets.arithmetic import Arithmetic, Function
 
 _BY_NODES: dict[tuple[str, ...], Function] = {
     ("LeakyRelu",): "LeakyRelu",
+    ("Abs",): "Abs",
     ("PRelu",): "PRelu",
     ("ReduceSum",): "ReduceSum",
     ("Resize",): "Resize",
