@@ -29,7 +29,7 @@ class Probe:
         return cls(replace(planned, inputs=inputs, outputs={} if passes_codes_on(planned, plan.target) else outputs))
 
     def weights_only(self) -> Self:
-        return replace(self, planned=replace(self.planned, precision=_FLOAT, inputs={}, outputs={}))
+        return replace(self, planned=replace(self.planned, precision=_FLOAT, inputs={}, outputs={}, dynamic={}))
 
     def activations_only(self) -> Self:
         return replace(self, planned=replace(self.planned, constants={}))
@@ -39,7 +39,7 @@ class Probe:
         """Whether the layer itself must run again, or only its outputs are rounded."""
         planned = self.planned
         rounds_inside = planned.precision.rounds_inside and len(planned.layer.nodes) > 1
-        return bool(planned.constants or planned.inputs or rounds_inside)
+        return bool(planned.constants or planned.inputs or planned.dynamic or rounds_inside)
 
     @property
     def is_empty(self) -> bool:

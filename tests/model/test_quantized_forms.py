@@ -78,6 +78,12 @@ def test_a_dynamic_file_gives_onnxruntimes_figures(tmp_path, settings):
         quantscope.export(config_for(model, {"x": X}, AS_IT_IS), to="qdq", output=tmp_path / "export")
 
 
+def test_a_dynamic_layers_sensitivity_is_that_of_its_input(tmp_path):
+    quantize_dynamic(small_cnn(tmp_path), tmp_path / "q.onnx", weight_type=QuantType.QUInt8)
+    ranked = quantscope.sensitivity(config_for(tmp_path / "q.onnx", {"x": X[:2]}, AS_IT_IS))
+    assert {layer.blame for layer in ranked.layers} - {None} == {"activations"}
+
+
 @pytest.mark.parametrize("engine", ["onnxruntime", "tvm"])
 def test_a_fused_dynamic_product_rounds_its_input(tmp_path, engine):
     text = "g (float[1, 3] x) => (y) { [fc] y = com.microsoft.DynamicQuantizeMatMul(x, w, half, zero, b) }"

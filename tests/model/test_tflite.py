@@ -1,5 +1,6 @@
 """Files from TensorFlow's converter, against LiteRT's reference kernels. scripts/make_tflite_models.py makes them."""
 
+import re
 from pathlib import Path
 
 import flatbuffers
@@ -15,6 +16,7 @@ import quantscope
 from quantscope.core import InputError, Tensor
 from quantscope.model import OrtSession, build_network, load_model
 from quantscope.model.proto import to_proto
+from quantscope.model.tflite.translate import TRANSLATIONS
 from quantscope.quant import Plan
 from quantscope.quant.executor import LayerExecutor
 from quantscope.quant.imported.assemble import recorded_plan
@@ -212,6 +214,12 @@ def test_the_detection_postprocess(tmp_path, by_class, least):
 def test_a_file_is_no_set_of_encodings_for_another_model(tmp_path):
     with pytest.raises(InputError, match="make it the `model`"):
         evaluated(tmp_path, file("audio_float"), normal(2, 20, 22), {"file": {"encodings": str(file("audio_int8"))}})
+
+
+def test_the_docs_list_the_operators_that_are_read():
+    page = (Path(__file__).parents[2] / "docs/models.md").read_text("utf-8")
+    table = page.partition("| Kind | Operators |")[2].partition("\n\n")[0]
+    assert set(re.findall(r"`(\w+)`", table)) == set(TRANSLATIONS)
 
 
 def test_other_operators_are_refused_by_name():

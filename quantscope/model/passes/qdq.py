@@ -20,7 +20,7 @@ from quantscope.model.passes.integer_operators import (
     is_integer_operator,
 )
 from quantscope.model.passes.low_bits import four_bit_codes, is_low_bit, low_bit_weights
-from quantscope.model.recorded import Recorded as Recorded
+from quantscope.model.recorded import Recorded
 from quantscope.model.session import OrtSession
 
 # Besides those that only move codes. Each is computed on the real values, and its result put on the same grid.

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from quantscope.core import Encoding, EngineError, InputError, Tensor
-from quantscope.model import Layer, Model, Network, build_network, load_model, operators
-from quantscope.model.passes.qdq import QUANTIZE, Recorded
+from quantscope.model import Layer, Model, Network, Recorded, build_network, load_model, operators
+from quantscope.model.passes.qdq import QUANTIZE
 from quantscope.quant.imported.by_name import before_activation
 from quantscope.quant.imported.placed import Placed, QdqFile
 from quantscope.quant.imported.weights import SAME_WEIGHTS_DB, Originals, sqnr_db, stands_for, with_folded_gain
