@@ -18,7 +18,8 @@ from quantscope.data.sampling import Sampling
 from quantscope.engines.base import Engine
 from quantscope.engines.choice import EngineChoice, input_shapes
 from quantscope.model import Network, PreparedSamples, Recorded, load_model
-from quantscope.model.state import fed_inputs, stateless_warnings, suggesting_state
+from quantscope.model.feedback import fed_inputs
+from quantscope.model.state import stateless_warnings, suggesting_state
 from quantscope.quant import Plan, ResolvedScheme, SchemePlanner, plan_schemes
 from quantscope.quant.compiler_calibration import CompilerCalibration, Settings
 from quantscope.quant.fallback import apply_fallback
@@ -171,7 +172,5 @@ def open_experiment(config: Config, as_evidence: bool = False) -> Experiment:
     with suggesting_state(model, state):
         splits = open_splits(config.data, inputs, config.seed, as_evidence)
     loaded = open_model(config, model, target, splits)
-    splits = replace(
-        splits, warnings=(*stateless_warnings(loaded.model, state, loaded.network.shapes), *splits.warnings)
-    )
+    splits = replace(splits, warnings=(*stateless_warnings(loaded.model, state, loaded.network), *splits.warnings))
     return Experiment(config, target, loaded, splits, CacheKeys(config, target, loaded, splits, hashes))

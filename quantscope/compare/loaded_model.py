@@ -15,7 +15,7 @@ from quantscope.model import Model, Network, PreparedSamples, build_network
 from quantscope.model.cut import cut_network
 from quantscope.model.expand.cases import find_cases
 from quantscope.model.expand.rewrite import expand_model
-from quantscope.model.state import checked_feed, find_state
+from quantscope.model.feedback import checked_feed, find_state
 from quantscope.targets.profile import Target
 
 _VERIFIED_SAMPLES = 2

@@ -159,11 +159,14 @@ def test_a_branch_is_inlined_only_if_all_samples_take_it(tmp_path):
     np.testing.assert_array_equal(selected.run(long)["y"], -long["x"])
 
 
-def test_a_fixed_input_decides_a_branch_and_no_other_value_is_taken(tmp_path):
-    feed = {"x": normal(3, 4), "rate": np.array(3)}
-    model = expanded(saved(tmp_path, f"c = Equal(rate, three) y = If(c)<{BRANCHES}>", "y", feed, **NUMBERS), feed)
+@pytest.mark.parametrize("dtype", [np.int64, np.float32])
+def test_a_fixed_input_decides_a_branch_and_no_other_value_is_taken(tmp_path, dtype):
+    feed = {"x": normal(3, 4), "rate": np.array(3, dtype)}
+    model = expanded(
+        saved(tmp_path, f"r = Cast<to = 7>(rate) c = Equal(r, three) y = If(c)<{BRANCHES}>", "y", feed, **NUMBERS), feed
+    )
     assert [node.op for node in model.graph.nodes] == ["MatMul"] and "rate = 3" in model.notes[0]
-    with pytest.raises(InputError, match="'rate' is 3 in all"):
+    with pytest.raises(InputError, match=r"'rate' is 3.* in all"):
         model.prepare({**feed, "rate": np.array(4)})
 
 

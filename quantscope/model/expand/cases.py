@@ -9,7 +9,7 @@ import numpy as np
 from quantscope.core import Array, Feed, InputSpec, Sample, Shape
 from quantscope.core.state import State
 
-# An integer input up to this size is a setting, such as a sample rate or a flag.
+# An integer input up to this size, or a single float, may be a setting, such as a sample rate or a flag.
 _SETTING_ELEMENTS = 8
 
 
@@ -17,7 +17,7 @@ _SETTING_ELEMENTS = 8
 class Cases(Sequence[Feed]):
     """The feed of one sample for each combination of input shapes, read when needed.
 
-    `fixed` holds the integer and boolean inputs that are the same in all samples, and at all steps.
+    `fixed` holds the settings that are the same in all samples, and at all steps.
     """
 
     shapes: Sequence[Mapping[str, Shape]]
@@ -69,4 +69,4 @@ def find_cases(datasets: Iterable[Sequence[Sample]], state: State) -> Cases:
 
 
 def _is_setting(values: Array) -> bool:
-    return values.dtype.kind in "iub" and values.size <= _SETTING_ELEMENTS
+    return values.size <= _SETTING_ELEMENTS if values.dtype.kind in "iub" else values.size == 1
