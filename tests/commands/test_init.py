@@ -82,10 +82,16 @@ def test_a_ctc_model_gets_the_vocabulary_in_its_metadata(tmp_path):
     assert config["metrics"] == ["cer", "wer"] and config["data"]["eval"]["arrays"] == "data.npz"
 
 
-def test_a_state_is_fed_back(tmp_path):
+def test_a_stateful_model_runs_on_sequences(tmp_path):
     text = """m (float[N, 3] x, float[N, 3] h_in) => (float[N, 1] y, float[N, 3] h_out) {
         h_out = Add(x, h_in) m = MatMul(h_out, w) y = Sigmoid(m)
     }"""
     config = written(save_model(tmp_path, text, w=np.float32([[1], [0], [0]])))
     assert config["model"]["state"] == {"h_in": "h_out"} and config["metrics"] == ["auc"]
     assert "# keys: x, and optionally label; [sequences, steps" in (tmp_path / "config.yaml").read_text()
+    x = normal(20, 5, 3)
+    by_step = x[..., 0].cumsum(axis=1) > 0
+    for labels in (by_step, by_step[:, -1]):
+        np.savez(tmp_path / "data.npz", x=x, label=labels.astype(int))
+        overrides = ["engine=onnxruntime", "schemes={int8: {precision: int8}}", "compare.samples=2"]
+        assert quantscope.evaluate(tmp_path / "config.yaml", overrides=overrides).baseline.metrics == {"auc": 1}
