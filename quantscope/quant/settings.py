@@ -101,6 +101,7 @@ def resolve_settings(scheme: Scheme, network: Network, target: Target, where: st
             weight_quantizer=GptqRounding() if given.get("weight_rounding") == "gptq" else NearestRounding(),
             block_size=_block_size(given, layer, target, place),
         )
+        _require_int4_scales(settings[layer.name], layer, target, place)
     amp = Precision.named("amp")
     for name in layers_kept_in_fp32(network):
         if settings[name].precision == amp:
@@ -229,6 +230,15 @@ def _for_layer(precision: Precision | None, layer: Layer, target: Target, where:
         precision = replace(precision, weights=INT8)
         target.require(precision, where)
     return precision
+
+
+def _require_int4_scales(settings: LayerSettings, layer: Layer, target: Target, where: str) -> None:
+    is_int4 = settings.precision is not None and settings.precision.weights == INT4
+    if is_int4 and not settings.per_channel and not target.weights.per_tensor_int4:
+        raise InputError(
+            f"{where}: target {target.name} has 4-bit weights only with a scale for each channel, and those of "
+            f"{layer.name!r} have one. Remove `per_channel: false`, or give that layer `weights: int8`."
+        )
 
 
 def _block_size(given: Mapping[str, Any], layer: Layer, target: Target, where: str) -> int | None:

@@ -40,11 +40,12 @@ class WeightRule(Section):
     """How weights are encoded: signed and symmetric. `per_channel: depthwise` allows that on depthwise Conv alone.
 
     `one_to_one` also asks that it has as many output channels as input channels. With `blocks`, a
-    scheme may set a `block_size`.
+    scheme may set a `block_size`. Without `per_tensor_int4`, 4-bit weights need a scale for each channel.
     """
 
     per_channel: bool | Literal["depthwise", "one_to_one"] = True
     blocks: bool = False
+    per_tensor_int4: bool = True
 
 
 class Target(Section):

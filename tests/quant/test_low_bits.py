@@ -151,6 +151,7 @@ def test_the_tvm_engine_agrees(tmp_path):
     ("scheme", "target", "message"),
     [
         ({"precision": "w4a8"}, "tidl", "target tidl has no w4a8.*int8"),
+        ({"precision": "w4a16", "per_channel": False}, "qnn-htp", "only with a scale for each channel"),
         ({"precision": "bf16"}, "rknn", "target rknn has no bf16"),
         ({"precision": "int8", "block_size": 8}, "litert", "target litert has no weight scales for blocks"),
         ({"precision": "int8", "block_size": 8, "per_channel": False}, "generic", "Remove one"),

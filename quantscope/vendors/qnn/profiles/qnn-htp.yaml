@@ -1,6 +1,6 @@
 version: 1
 name: qnn-htp
-description: Qualcomm's Hexagon NPU (HTP) through QNN, with 8-bit weights and unsigned 8-bit or 16-bit activations.
+description: Qualcomm's Hexagon NPU (HTP) through QNN, with 4-bit or 8-bit weights and unsigned 8-bit or 16-bit activations.
 verified_against:
   - The rules are those of onnxruntime's QNN documentation and open source. Shared encodings follow AIMET.
   - The output SQNR of exported models on the HTP emulator of onnxruntime-qnn 2.7.0. No Snapdragon was used.
@@ -9,17 +9,19 @@ approximates:
   - Softmax, norms, GELU and other functions are computed in float and then rounded. HTP approximates them.
 shortfalls:
   - {db: 1.3, precisions: [int8, w8a16], seen: "the worst of eight models on the HTP emulator. Others were as much too low"}
+  - {db: 3.8, precisions: [w4a8], seen: "the worst of four models on the HTP emulator. Another was as much too low"}
+  - {db: 1.4, precisions: [w4a16], seen: "the worst of four models on the HTP emulator"}
   - {db: 14, precisions: [fp16], seen: "the worst of five models on the HTP emulator"}
   - db: 28
     precisions: [fp16]
     operators: [Tanh, Sigmoid]
     seen: a Tanh or a Sigmoid after a MatMul, on the HTP emulator
-precisions: [int8, w8a16, fp16]
+precisions: [int8, w8a16, fp16, w4a8, w4a16]
 tune_precisions: [int8, w8a16]
 activations:
   int8: {symmetric: false, signed: false}
   int16: {symmetric: false, signed: false}
-weights: {per_channel: true}
+weights: {per_channel: true, per_tensor_int4: false}
 quantizes_norms: true
 wide_bias_bits: 32
 narrow_operands: {MatMul: [1]}
