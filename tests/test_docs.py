@@ -10,9 +10,9 @@ import tomllib
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 import yaml
-from tiny import reference_outputs
 
 ROOT = Path(__file__).resolve().parent.parent
 README = (ROOT / "README.md").read_text()
@@ -66,7 +66,8 @@ def test_the_tutorial_leads_from_a_fail_to_a_pass(tmp_path):
     assert result(tmp_path, "first", "sensitivity.json")["layers"][0]["name"] == "/stem/Conv"
     assert (tuned["verdict"], tuned["samples"]["evaluated"], tuned["runs"]["tuned"]["cost"]) == ("pass", 9744, 1)
     data = np.load(ROOT / "datasets/fashion_mnist/test.npz")
-    (logits,) = reference_outputs(tmp_path / "deploy/model_qdq.onnx", {"image": data["image"][:500].astype("f")})
+    session = onnxruntime.InferenceSession(tmp_path / "deploy/model_qdq.onnx")
+    logits = np.concatenate([session.run(None, {"image": x[None].astype("f")})[0] for x in data["image"][:500]])
     assert np.mean(logits.argmax(axis=1) == data["label"][:500]) > 0.88
 
 

@@ -45,9 +45,9 @@ class LayerExecutor:
         if self.is_integer:
             return run_layer(self.plan, self.planned.layer.name, operands, arithmetic).tensors
         results, arithmetic = self.in_float(self.real(operands)), self.plan.target.arithmetic
-        is_input = not self.planned.layer.nodes  # which the host rounds
+        is_input = not self.planned.layer.nodes
         return {
-            name: rounded(results[name], encoding, Arithmetic() if is_input else arithmetic)
+            name: rounded(results[name], encoding, arithmetic, is_input)
             for name, encoding in self.planned.outputs.items()
         }
 

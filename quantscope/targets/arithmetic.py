@@ -48,7 +48,8 @@ class Datapath(Section):
     before it sums and rescales again. Without, it rounds only once.
     With `conversion_bits`, a change of scale alone has a factor with that many fraction bits, where that can hold it.
     `functions` names the integer routine of each function that has one; the others are computed in float.
-    `float_rounding` settles the ties when a layer's float result becomes codes. Without it they go to even.
+    `float_rounding` settles the ties when a layer's float result becomes codes, and `input_rounding` when a model's
+    input does. Without them they go to even.
     """
 
     accumulator_bits: Annotated[Integer, Field(ge=16, le=64)] = 64
@@ -59,6 +60,7 @@ class Datapath(Section):
     conversion_bits: Annotated[Integer, Field(ge=2, le=15)] | None = None
     functions: dict[Function, Routine] = Field(default_factory=dict)
     float_rounding: Literal["half_away"] | None = None
+    input_rounding: Literal["half_away"] | None = None
 
     @field_validator("functions")
     @classmethod
@@ -73,8 +75,11 @@ class Datapath(Section):
     @model_serializer(mode="wrap")
     def _without_unused(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
         """Plan hashes in stored reports cover the dump, so a newer key is in it only where it is used."""
-        newer = ("conversion_bits", "functions", "float_rounding")
+        newer = ("conversion_bits", "functions", "float_rounding", "input_rounding")
         return {key: value for key, value in dump(self).items() if value or key not in newer}
+
+    def ties_away(self, is_input: bool) -> bool:
+        return bool(self.input_rounding if is_input else self.float_rounding)
 
     def rounding_of(self, operator: Operator) -> Rounding:
         return self.operators.get(operator, OperatorRule()).rounding or self.rounding

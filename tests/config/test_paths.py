@@ -94,9 +94,6 @@ def test_every_path_argument(tmp_path):
     assert quantscope.init(Location(model), output=Location(tmp_path / "new")) == tmp_path / "new/config.yaml"
 
 
-import pytest
-
-
 @pytest.mark.parametrize("path", ["~no-such-user/net.onnx", "a" * 300])
 def test_a_name_that_cannot_be_a_path_is_bad_input(path):
     with pytest.raises(quantscope.InputError, match="cannot be a path here"):

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -15,8 +16,10 @@ from quantscope.commands.experiment import open_experiment
 from quantscope.config.root import load_config
 from quantscope.config.scheme import Scheme
 from quantscope.core import Encoding
+from quantscope.engines.tvm.engine import TvmEngine
 from quantscope.model import Recorded
 from quantscope.quant.distribution import Distribution
+from quantscope.quant.executor import LayerExecutor
 from quantscope.quant.planner import make_plan
 from quantscope.quant.settings import resolve_settings
 from quantscope.targets.profile import load_target
@@ -62,6 +65,18 @@ def test_the_multiplier_has_8_bits_and_a_large_error_moves_into_the_weights(tmp_
         assert held == pytest.approx(best, rel=1e-6)
         step = (best if abs(best / ratio - 1) > 0.001 else ratio) / per_weight_step[channel]
         assert np.abs(codes[channel] - np.clip(weights[channel] / step, -last - 1, last)).max() < 0.51
+
+
+@pytest.mark.parametrize(("target", "codes"), [("tidl-tda4vm", [1, 3, -1, -3]), ("generic", [0, 2, 0, -2])])
+def test_a_float_inputs_ties_round_away_from_zero(tmp_path, target, codes):
+    model = save_model(tmp_path, "g (float[1, 5] x) => (float[1, 5] y) { y = Neg(x) }")
+    scheme = {**INT8, "layers": [{"match": "x", "range": [-128, 127]}]}
+    feed = {"x": np.array([[0.5, 2.5, -0.5, -2.5, 127]], np.float32)}
+    plan = plan_of(model, scheme, target, feed)
+    executor = LayerExecutor(plan, plan.by_name["x"])
+    with closing(TvmEngine(plan)) as engine:
+        for held in (engine.run(feed, all_layers=True).tensors["x"], executor.run(executor.operands(feed, {}))["x"]):
+            assert held.dequantize()[0, :4].tolist() == codes
 
 
 def test_both_engines_show_the_multipliers_error(tmp_path):

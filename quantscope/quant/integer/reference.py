@@ -44,9 +44,9 @@ def recode(tensor: Tensor, wanted: Encoding, arithmetic: Arithmetic) -> Tensor:
     return Tensor(wanted.quantize(np.asarray(np.nan_to_num(values)) if wanted.is_integer else values), wanted)
 
 
-def rounded(values: Array, wanted: Encoding, arithmetic: Arithmetic) -> Tensor:
-    """A layer's float result as its output holds it."""
-    if not wanted.is_integer or not arithmetic.datapath(wanted.bits).float_rounding:
+def rounded(values: Array, wanted: Encoding, arithmetic: Arithmetic, is_input: bool) -> Tensor:
+    """A layer's float result, or a model's input, as its output holds it."""
+    if not wanted.is_integer or not arithmetic.datapath(wanted.bits).ties_away(is_input):
         return recode(Tensor.plain(values), wanted, arithmetic)
     low, high = (end - wanted.zero_point for end in wanted.code_range)
     with np.errstate(over="ignore"):

@@ -243,8 +243,8 @@ class _Importer:
         encoding = planned.outputs.get(name, inner)
         if name in self.program.watched and encoding.is_integer:
             self._watch(name, computed, planned)
-        ties_away = planned.layer.nodes and self.program.arithmetic.datapath(encoding.bits).float_rounding
-        self.held[name] = self._recode(computed, encoding, bool(ties_away))
+        ties_away = self.program.arithmetic.datapath(encoding.bits).ties_away(is_input=not planned.layer.nodes)
+        self.held[name] = self._recode(computed, encoding, ties_away)
         if name in self.program.watched and not encoding.is_integer:
             self._watch(name, self.held[name], planned)
         if name in planned.outputs:

@@ -12,7 +12,6 @@ approximates:
   - A tensor that is never negative is unsigned here. TIDL may keep it signed, as it does a float input.
   - A 16-bit Softmax has a calibrated scale here. TIDL's depends on the length of its rows.
   - The roundings inside Add, Mul, pooling, Softmax, norms and table activations are not TIDL's own.
-  - A float input's ties round to even here, and away from zero in TIDL.
 bit_exact: false
 precisions: [int8, w16a8, int16, fp32]
 tune_precisions: [int8, int16]
@@ -34,8 +33,8 @@ fixed_encodings:
 narrowing_operators: [Conv, Add, Sub, Mul, Div, Sum, Max, Min, AveragePool, BatchNormalization, Relu, Clip]
 fusions: [weighted_activation, add_activation, matmul_bias, norm, gelu, silu]
 arithmetic:
-  narrow: {accumulator_bits: 32, multiplier_bits: 8, rounding: half_up}
-  wide: {accumulator_bits: 64, multiplier_bits: 8, rounding: half_up}
+  narrow: {accumulator_bits: 32, multiplier_bits: 8, rounding: half_up, input_rounding: half_away}
+  wide: {accumulator_bits: 64, multiplier_bits: 8, rounding: half_up, input_rounding: half_away}
 export: {static_shapes: true}
 support:
   source: >-

@@ -8,7 +8,6 @@ approximates:
   - Which tensors are symmetric follows the newest firmware. Older releases keep more of them so.
   - The onnxruntime engine leaves out the short multipliers of layers without weights. In int16 that was up to 3 dB too high.
   - The roundings inside Add, Mul, pooling, Softmax, norms and table activations are not TIDL's own.
-  - A float input's ties round to even here, and away from zero in TIDL.
 bit_exact: false
 precisions: [int8, w16a8, int16, fp32]
 tune_precisions: [int8, int16]
@@ -40,8 +39,8 @@ scaling:
 narrowing_operators: [Conv, Add, Sub, Mul, Div, Sum, Max, Min, AveragePool, BatchNormalization, Relu, Clip]
 fusions: [weighted_activation, add_activation, matmul_bias, norm, gelu, silu]
 arithmetic:
-  narrow: {accumulator_bits: 32, multiplier_bits: 8, rounding: half_up}
-  wide: {accumulator_bits: 64, multiplier_bits: 8, rounding: half_up}
+  narrow: {accumulator_bits: 32, multiplier_bits: 8, rounding: half_up, input_rounding: half_away}
+  wide: {accumulator_bits: 64, multiplier_bits: 8, rounding: half_up, input_rounding: half_away}
 export: {static_shapes: true}
 support:
   source: >-
