@@ -132,7 +132,8 @@ class Hessians:
         session = SampleSession(network.graph, network.state, tensors)
         shapes = {key: self._shape(nodes[0]) for key, nodes in readers.items() if key in wanted}
 
-        def vectors_of(positions: range) -> dict[Hashable, list[Array]]:
+        def vectors_of(positions: range) -> list[list[Array]]:
+            """In the order of `shapes`, since a node that comes back from a cluster is another object."""
             found: dict[Hashable, list[Array]] = {key: [] for key in shapes}
             for position in positions:
                 sample, random = samples[position], {key: np.random.default_rng(position) for key in shapes}
@@ -146,11 +147,11 @@ class Hessians:
                                 for node in readers[key]
                                 if (seen := values[node.inputs[0]]).size
                             ]
-            return found
+            return list(found.values())
 
         totals = {key: Hessian(np.zeros(shape, np.float32)) for key, shape in shapes.items()}
         for shard in map_shards(vectors_of, range(len(samples)), self._label and "fitting GPTQ", portable=True):
-            for key, vectors in shard.items():
+            for key, vectors in zip(shapes, shard, strict=True):
                 totals[key].add(vectors)
         for total in totals.values():
             total.flush()
