@@ -147,7 +147,7 @@ def _effective_rules(scheme: Scheme, network: Network, where: str) -> list[tuple
     effective: dict[tuple[str | None, ...], tuple[Rule, list[Layer]]] = {}
     for number, rule in enumerate(scheme.layers):
         if (selector := (rule.match, rule.op)) not in selections:
-            selections[selector] = _select_layers(rule, network, index, f"{where}.layers.{number}")
+            selections[selector] = select_layers(rule, network, index, f"{where}.layers.{number}")
         changes = rule.given()
         effective.pop(kind := (*selector, rule.precision, *changes), None)
         effective[kind] = rule, selections[selector]
@@ -171,7 +171,7 @@ def _inner_steps(layers: list[Layer]) -> set[str]:
     return {layer.name for layer in steps if layer.tensor.rpartition("/")[0] in tensors}
 
 
-def _select_layers(rule: Rule, network: Network, index: NameIndex, where: str) -> list[Layer]:
+def select_layers(rule: Rule, network: Network, index: NameIndex, where: str) -> list[Layer]:
     layers = list(network.layers) if rule.match is None else _by_name(rule.match, network, index, where)
     if rule.op is not None:
         selected = [layer for layer in layers if layer.op == rule.op]
