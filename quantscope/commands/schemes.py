@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,20 +12,20 @@ from typing import Any
 from quantscope.commands.experiment import Experiment
 from quantscope.compare.baseline import Baseline
 from quantscope.compare.baseline_outputs import BaselineOutputs
-from quantscope.compare.comparison import RunStatistics
 from quantscope.compare.measure import Measurer
 from quantscope.compare.plots import plot_arrays
 from quantscope.compare.scheme_run import EngineFacts, describe_scheme
 from quantscope.config.root import BASELINE
 from quantscope.config.scheme import Scheme
-from quantscope.core import Array
+from quantscope.core import Array, Sample
 from quantscope.engines.base import SchemeRunner
 from quantscope.findings.diagnose import find_faults
+from quantscope.findings.evaluation import Evaluation
 from quantscope.findings.scheme_evidence import MeasuredScheme
 from quantscope.findings.uneven import uneven_findings
 from quantscope.metrics import Scorer
 from quantscope.metrics.paired import Paired
-from quantscope.quant import Plan, SchemePlanner
+from quantscope.quant import Plan, SchemePlanner, plan_schemes
 from quantscope.quant.encodings_file import describe_plan
 from quantscope.report.save import RunLog
 from quantscope.results import Finding, Run
@@ -150,26 +150,53 @@ def _measure(
             save_inputs(traces / BASELINE / "inputs", samples[position])
 
     results, records = {}, measured.records[BASELINE]
+    near_chance = scorer.near_chance(records)
     for name, plan in plans.items():
         statistics = measured.statistics[name]
         metrics = scorer.summarize(measured.records[name], records, seed=config.seed, sampling=sampling)
-        findings = _findings(experiment, name, plan, planner, statistics, baseline)
+        evaluation = Evaluation(statistics, metrics, {} if near_chance else scorer.metrics)
+        findings = _findings(experiment, name, plan, planner, evaluation, baseline, scorer, progress)
         paired = Paired(measured.records[name], records, sampling)
         findings += uneven_findings(network, statistics, scorer, paired, samples, config.seed)
         details = measured.details(name, scorer) | plot_arrays(name, statistics.plots, statistics.layers)
         run = describe_scheme(plan, engines[name], statistics, metrics, findings, measured.basis(name, sampling))
         results[name] = SchemeResult(run, details, describe_plan(plan))
     details = measured.details(BASELINE, scorer)
-    return BaselineResult(scorer.values(records), scorer.near_chance(records), measured.undefined, details), results
+    return BaselineResult(scorer.values(records), near_chance, measured.undefined, details), results
 
 
 def _findings(
-    experiment: Experiment, name: str, plan: Plan, planner: SchemePlanner, statistics: RunStatistics, baseline: Baseline
+    experiment: Experiment,
+    name: str,
+    plan: Plan,
+    planner: SchemePlanner,
+    run: Evaluation,
+    baseline: Baseline,
+    scorer: Scorer,
+    progress: bool,
 ) -> list[Finding]:
+    config, own, sampling = experiment.config, experiment.config.schemes[name], experiment.sampling
+    samples, compared = experiment.prepared(experiment.splits.eval), len(experiment.compared)
+
     def replan(scheme: Scheme) -> Plan:
         return planner.plan(experiment.resolve(name, scheme))
 
-    samples, compared = experiment.prepared(experiment.splits.eval), len(experiment.compared)
-    return find_faults(
-        MeasuredScheme(experiment.config.schemes[name], plan, statistics, baseline, samples, compared, replan)
-    )
+    def calibrated_on(others: Sequence[Sample]) -> Plan:
+        return plan_schemes(experiment.network, experiment.target, {name: experiment.resolve(name, own)}, others)[name]
+
+    def evaluate(scheme: Scheme, fixed: Plan, layers: Sequence[str]) -> Evaluation:
+        with closing(SchemeRunner(name, fixed, experiment.engines.open(scheme, fixed), tuple(layers), ())) as runner:
+            counted = int(sampling.counted.sum())
+            measurer = Measurer(baseline, {name: runner}, scorer, config.compare, counted=counted, portable=True)
+            measured = measurer.measure(samples, progress)
+        metrics = scorer.summarize(
+            measured.records[name], measured.records[BASELINE], seed=config.seed, sampling=sampling
+        )
+        return Evaluation(measured.statistics[name], metrics, run.scored)
+
+    with closing(baseline):
+        return find_faults(
+            MeasuredScheme(
+                own, plan, run, baseline, samples, compared, replan, evaluate, experiment.calibration, calibrated_on
+            )
+        )

@@ -1,19 +1,26 @@
 """From candidates to findings: each is an error only if its fix measurably repairs the model's outputs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Literal, TypeAlias
 
 import numpy as np
 
+from quantscope.findings.calibration import calibration_finding
 from quantscope.findings.clipping import clipping_candidate
-from quantscope.findings.fix_measurement import THRESHOLDS_DB, FixGain, FixMeasurement, FixMeasurer, gains
+from quantscope.findings.coordinates import coordinate_candidates
+from quantscope.findings.evaluation import RUINED_DB, Evaluation, describe, metric_gains, tensor_gains
+from quantscope.findings.fills import fill_candidate
+from quantscope.findings.fix_measurement import THRESHOLDS_DB, FixMeasurer
+from quantscope.findings.fix_search import Repair, search_fixes
 from quantscope.findings.masks import mask_candidate
 from quantscope.findings.nonfinite import failing_samples, nonfinite_candidates
 from quantscope.findings.registers import accumulator_findings, bias_finding
 from quantscope.findings.resolution import STARVED_STEPS, resolution_candidates
-from quantscope.findings.scheme_evidence import Candidate, Fix, MeasuredScheme
-from quantscope.results import Finding, FindingKind
+from quantscope.findings.scheme_evidence import Candidate, Fix, MeasuredScheme, sets_ranges
+from quantscope.findings.sensitive import sensitive_finding
+from quantscope.results import Finding
+from quantscope.results.report import Gain
 
 Severity: TypeAlias = Literal["error", "warning"]
 
@@ -21,24 +28,40 @@ _FIX_SAMPLES = 32
 # NaN may arise on one sample alone, so measuring its fix takes more of those that were compared.
 _NONFINITE_FIX_SAMPLES = 256
 _MOST_LAYERS = 3
-# A cheaper fix is preferred if it gives this share of the surest one's gain in dB, or leaves nothing damaged.
-_GOOD_ENOUGH = 0.75
 
 
 def find_faults(measured: MeasuredScheme) -> list[Finding]:
-    """Errors first, by the damage that they do; then warnings."""
+    """Errors first, by the damage that they do and in an order in which their fixes can be applied; then warnings."""
     measured = replace(measured, failing=failing_samples(measured))
-    findings = [*accumulator_findings(measured), *_confirm(measured, _candidates(measured))]
+    damaged = _looks_damaged(measured)
+    mismatch, candidates = calibration_finding(measured, damaged), _candidates(measured, damaged)
+    # On ranges from the wrong data, every tensor looks starved, and any layer sensitive.
+    if is_miscalibrated := bool(mismatch and mismatch.severity == "error"):
+        candidates = [
+            one for one in candidates if one.kind not in ("outliers", "channel_imbalance", "coarse_coordinates")
+        ]
+    findings = [*filter(None, [mismatch]), *accumulator_findings(measured), *_confirm(measured, candidates)]
+    errors = [one for one in findings if one.severity == "error"]
+    known = {repr(one.fix): one.fix for one in errors if one.fix}
+    general = None if is_miscalibrated else sensitive_finding(measured, list(known.values()))
+    if general and (general.fix or all(one.fix for one in errors)):  # else another has said that nothing helps
+        findings.append(general)
     findings += filter(None, [bias_finding(measured)])
     return sorted(findings, key=lambda finding: finding.severity != "error")
 
 
-def _candidates(measured: MeasuredScheme) -> list[Candidate]:
+def _candidates(measured: MeasuredScheme, damaged: bool) -> list[Candidate]:
     """The most specific kinds first: where two explain the same damage, the earlier is kept."""
-    damaged = _looks_damaged(measured)
     mask, masked = mask_candidate(measured)
-    clipping = clipping_candidate(measured) if damaged else None
-    found = [mask, *nonfinite_candidates(measured, masked), *resolution_candidates(measured, masked, damaged), clipping]
+    fill, filled = fill_candidate(measured, masked)
+    found = [
+        mask,
+        fill,
+        *nonfinite_candidates(measured, masked),
+        *coordinate_candidates(measured, damaged),
+        *resolution_candidates(measured, [*masked, *filled], damaged),
+        clipping_candidate(measured) if damaged else None,
+    ]
     return list(filter(None, found))
 
 
@@ -54,103 +77,72 @@ def _looks_damaged(measured: MeasuredScheme) -> bool:
         steps = measured.steps.get(name, np.zeros(0))
         if np.count_nonzero(steps < STARVED_STEPS) * 5 > len(steps):
             return True
-    return False
+    return bool(measured.run.ruined_metrics())
 
 
 def _confirm(measured: MeasuredScheme, candidates: list[Candidate]) -> list[Finding]:
-    """Applies all fixes together and takes each away in turn, since one fault can hide another."""
     if not candidates:
         return []
     watched = [name for candidate in candidates for name in candidate.watched]
     measurer = FixMeasurer(measured, _NONFINITE_FIX_SAMPLES if watched else _FIX_SAMPLES, watched)
-    applied: dict[FindingKind, Fix] = {}
-    for candidate in candidates:
-        if fix := _surest_fix(candidate, applied, measurer):
-            applied[candidate.kind] = fix
-    tried = dict(applied)
-    for candidate in reversed(candidates):
-        if candidate.kind in applied and not _does_damage(candidate, applied, measurer):
-            del applied[candidate.kind]
-
-    ranked: list[tuple[float, list[Finding]]] = []
-    for candidate in candidates:
-        if candidate.kind in applied and (found := _cheapest_fix(candidate, applied, measurer)):
-            fix, gain = found
-            alone = measurer.outcome([fix]) if len(applied) > 1 else None
-            direct = gains(_unchanged(measurer), alone) if alone else []
-            shown = direct[0] if direct else gain
-            others = "with the other findings fixed, " if len(applied) > 1 and not direct else ""
-            effect = f"{others}the fix takes {shown.describe()} on {len(measurer.samples)} samples"
-            ranked.append((gain.before, _findings(candidate, "error", effect, fix)))
-        elif candidate.certain or (candidate.kind not in tried and _looks_damaged(measured)):
-            ranked.append((np.inf, _unconfirmed(measured, candidate, tried.get(candidate.kind), measurer)))
-    return [finding for _, findings in sorted(ranked, key=lambda entry: entry[0]) for finding in findings]
-
-
-def _unchanged(measurer: FixMeasurer) -> FixMeasurement:
-    outcome = measurer.outcome([])
-    assert outcome
-    return outcome
+    tried, repairs = search_fixes(candidates, measurer)
+    ranked = sorted(repairs, key=lambda one: (not sets_ranges(repairs[one].fix), repairs[one].gains[0].before))
+    repairs = _surer_if_needed(measured, {one: repairs[one] for one in ranked})
+    # What a fix gains with the others must not count on one that is not reported.
+    while True:
+        shown = {one: _evaluated_gains(measured, one, repairs) for one in repairs}
+        if None not in shown.values():
+            break
+        repairs = {one: repair for one, repair in repairs.items() if shown[one] is not None}
+    findings = []
+    for candidate, repair in repairs.items():
+        gains = shown[candidate] or []
+        others = "with the other findings fixed too, " if any(gain.with_others for gain in gains) else ""
+        effect = f"{others}the fix takes {describe(gains)}"
+        if not gains:
+            effect = f"the fix repairs {repair.gains[0].subject}, which the report has no figure for"
+        findings += _findings(candidate, "error", effect, repair.fix, gains)
+    for candidate in (one for one in candidates if one not in repairs):
+        if candidate.certain or (candidate not in tried and _looks_damaged(measured)):
+            findings += _unconfirmed(measured, candidate, tried.get(candidate), measurer)
+    return findings
 
 
-def _surest_fix(candidate: Candidate, applied: Mapping[FindingKind, Fix], measurer: FixMeasurer) -> Fix | None:
-    """The last fix that the scheme accepts, and that leaves the candidate's tensors finite.
+def _surer_if_needed(measured: MeasuredScheme, repairs: dict[Candidate, Repair]) -> dict[Candidate, Repair]:
+    """The surest fixes, if the cheapest leave the whole set ruined and they do not."""
 
-    A transform of the whole scheme also reaches layers that were too mild to be candidates. It is taken instead if it
-    repairs a whole output that the last fix leaves damaged.
-    """
+    def is_ruined(run: Evaluation | None) -> bool:
+        return not run or bool(run.ruined_metrics()) or any(run.is_under(name, RUINED_DB) for name in measured.judged)
 
-    def works(fix: Fix) -> FixMeasurement | None:
-        outcome = measurer.outcome([*applied.values(), fix])
-        return outcome if outcome and outcome.failed.isdisjoint(candidate.watched) else None
-
-    surest = next(filter(works, reversed(candidate.fixes)), None)
-    if surest is None or candidate.kind != "channel_imbalance" or not (reached := works(surest)):
-        return surest
-    if all(figure >= THRESHOLDS_DB["whole"][0] for view, figure in reached.figures.items() if view.kind == "whole"):
-        return surest
-    for fix in (fix for fix in candidate.fixes if "layers" not in fix):
-        if (outcome := works(fix)) and any(gain.view.kind == "whole" for gain in gains(reached, outcome)):
-            return fix
-    return surest
+    surer = {one: replace(repair, fix=repair.surest) for one, repair in repairs.items()}
+    if is_ruined(measured.evaluated([repair.fix for repair in repairs.values()])):
+        return repairs if is_ruined(measured.evaluated([repair.fix for repair in surer.values()])) else surer
+    return repairs
 
 
-def _does_damage(candidate: Candidate, applied: Mapping[FindingKind, Fix], measurer: FixMeasurer) -> bool:
-    others = [fix for kind, fix in applied.items() if kind != candidate.kind]
-    before, after = measurer.outcome([*others, *candidate.control]), measurer.outcome(list(applied.values()))
-    return bool(before and after and gains(before, after))
-
-
-def _gains(candidate: Candidate, fix: Fix, applied: Mapping[FindingKind, Fix], measurer: FixMeasurer) -> list[FixGain]:
-    """What a fix adds to those of the other candidates."""
-    before = measurer.outcome([other for kind, other in applied.items() if kind != candidate.kind])
-    after = measurer.outcome(list({**applied, candidate.kind: fix}.values()))
-    return gains(before, after) if before and after and after.failed.isdisjoint(candidate.watched) else []
-
-
-def _cheapest_fix(
-    candidate: Candidate, applied: Mapping[FindingKind, Fix], measurer: FixMeasurer
-) -> tuple[Fix, FixGain] | None:
-    surest = applied[candidate.kind]
-    possible = _gains(candidate, surest, applied, measurer)
-    if not possible:
-        return None
-    best = possible[0]
-    wanted = min(best.before + _GOOD_ENOUGH * (best.after - best.before), THRESHOLDS_DB["whole"][0])
-    unfixed = measurer.outcome([fix for kind, fix in applied.items() if kind != candidate.kind])
-    for fix in candidate.fixes[: candidate.fixes.index(surest)]:
-        outcome = measurer.outcome(list({**applied, candidate.kind: fix}.values()))
-        if not (outcome and unfixed and _gains(candidate, fix, applied, measurer)) or _harms(unfixed, outcome):
-            continue
-        reached = float(outcome.figures[best.view][best.index])
-        if reached >= min(wanted, THRESHOLDS_DB[best.view.kind][0] + 6) and reached >= best.before + 3:
-            return fix, FixGain(best.view, best.index, best.before, reached)
-    return surest, best
-
-
-def _harms(before: FixMeasurement, after: FixMeasurement) -> bool:
-    """Whether a fix buys one figure with another, as clipping outliers that matter does."""
-    return any(gain.view.kind == "whole" for gain in gains(after, before))
+def _evaluated_gains(
+    measured: MeasuredScheme, candidate: Candidate, repairs: Mapping[Candidate, Repair]
+) -> list[Gain] | None:
+    """What `eval` shows with the fix alone, or else with all. None if that disproves what the first samples showed."""
+    repair, before = repairs[candidate], measured.run
+    views = [gain.view for gain in repair.gains]
+    damaged = [one for one in views if one.kind != "whole" or before.is_under(one.tensor, THRESHOLDS_DB["whole"][0])]
+    tensors = dict.fromkeys(view.tensor for view in damaged)
+    for fixes in ([repair.fix], [one.fix for one in repairs.values()]) if damaged else ():
+        if (after := measured.evaluated(fixes)) is None:
+            return None
+        found = list(tensor_gains(before, after, tensors))
+        # A whole tensor that is still noise has not gained, however much less of it there is.
+        found = [gain for gain in found if gain.figure != "sqnr_db" or (gain.after or 0) >= THRESHOLDS_DB["whole"][1]]
+        if found and not (len(fixes) < len(repairs) and any(after.is_under(name, 3) for name in tensors)):
+            # The figure that shows the damage comes first.
+            figure = {"slice": "worst_channel_sqnr_db", "median": "within_tolerance_pct"}.get(
+                damaged[0].kind, "sqnr_db"
+            )
+            found.sort(key=lambda gain: gain.figure != figure)
+            gains = [*found, *metric_gains(before, after)]
+            return [gain.model_copy(update={"with_others": len(fixes) > 1}) for gain in gains]
+    return [] if damaged and all(view.kind != "whole" for view in views) else None
 
 
 def _unconfirmed(
@@ -165,19 +157,25 @@ def _unconfirmed(
         in_output = any(measured.network.layer_of[name].name in candidate.evidence for name in measured.ends)
         severity: Severity = "error" if (in_output or candidate.certain) and _looks_damaged(measured) else "warning"
         return _findings(candidate, severity, "no setting of this target and config removes it", None)
-    before, after = _unchanged(measurer), measurer.outcome([fix])
-    wholes = [view for view in before.figures if view.kind == "whole"]
-    helps = after and any(after.figures[view] > before.figures[view] + 3 for view in wholes)
+    before, after = measurer.outcome([]), measurer.outcome([fix])
+    wholes = [view for view in before.figures if view.kind == "whole"] if before else []
+    helps = before and after and any(after.figures[view] > before.figures[view] + 3 for view in wholes)
     if not helps and not candidate.watched:
         return []
-    return _findings(candidate, "warning", f"it does the outputs little harm on {len(measurer.samples)} samples", fix)
+    effect = f"it does the outputs little harm on {len(measurer.samples)} samples"
+    if any(measured.run.is_under(name, RUINED_DB) for name in measured.judged):
+        effect = "its fix alone does not repair the outputs"
+    return _findings(candidate, "warning", effect, fix)
 
 
-def _findings(candidate: Candidate, severity: Severity, effect: str, fix: Fix | None) -> list[Finding]:
+def _findings(
+    candidate: Candidate, severity: Severity, effect: str, fix: Fix | None, gains: Sequence[Gain] = ()
+) -> list[Finding]:
     shown = list(candidate.evidence.items())[:_MOST_LAYERS]
     count = len(candidate.evidence)
     scope = f" (one of {count} such layers, fixed together)" if count > 1 and fix else ""
+    common = {"kind": candidate.kind, "severity": severity, "fix": fix, "gains": list(gains)}
     return [
-        Finding(kind=candidate.kind, severity=severity, layer=layer, message=f"{evidence}{scope}; {effect}.", fix=fix)
+        Finding.model_validate({**common, "layer": layer, "message": f"{evidence}{scope}; {effect}."})
         for layer, evidence in shown
     ]

@@ -4,24 +4,23 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
 from itertools import islice
 from typing import Literal
 
 import numpy as np
 
-from quantscope.config.scheme import Scheme
-from quantscope.core import Array, Feed, InputError, Sample, left_out
+from quantscope.core import Array, EngineError, Feed, Sample, left_out
 from quantscope.core.state import Values
+from quantscope.findings.coordinates import box_sides
 from quantscope.findings.scheme_evidence import Fix, MeasuredScheme
 from quantscope.model import OrtSession
 from quantscope.model.stepping import SampleSession, spread
-from quantscope.quant import lower_to_qdq
+from quantscope.quant import Plan, lower_to_qdq
 from quantscope.runtime.shards import map_shards
 
 # For each view of an output: the SQNR under which it counts as damaged, and the gain that counts as a fix.
 # A single slice or the median value is noisier than the whole tensor, so more is asked of them.
-THRESHOLDS_DB = {"whole": (25.0, 3.0), "slice": (12.0, 10.0), "median": (15.0, 6.0)}
+THRESHOLDS_DB = {"whole": (25.0, 3.0), "slice": (12.0, 10.0), "median": (15.0, 6.0), "sides": (15.0, 6.0)}
 # Figures are held within these, so that NaN is merely the worst, and gains far past "good" do not count.
 _WORST_DB, _BEST_DB = -20.0, 100.0
 # A slice is measured on this many values, or on fewer where a small run gives it one a sample.
@@ -36,9 +35,9 @@ _KEPT_STEPS, _RUN_STEPS = 64, 1024
 
 @dataclass(frozen=True)
 class View:
-    """One way to measure an output: as a whole, by its slices along one axis, or by its median value."""
+    """One way to measure an output: as a whole, by its slices along an axis, by its median value or box side."""
 
-    kind: Literal["whole", "slice", "median"]
+    kind: Literal["whole", "slice", "median", "sides"]
     tensor: str
     axis: int = 0
     size: int = 1
@@ -61,14 +60,18 @@ class FixGain:
     before: float
     after: float
 
-    def describe(self) -> str:
-        subject = {
+    @property
+    def subject(self) -> str:
+        return {
             "whole": repr(self.view.tensor),
             "slice": f"index {self.index} along axis {self.view.axis} of {self.view.tensor!r}",
             "median": f"the median value of {self.view.tensor!r}",
+            "sides": f"the median side of the boxes in {self.view.tensor!r}",
         }[self.view.kind]
+
+    def describe(self) -> str:
         before = "no signal" if self.before <= _WORST_DB else f"{self.before:.1f} dB"
-        return f"{subject} from {before} to {self.after:.1f} dB"
+        return f"{self.subject} from {before} to {self.after:.1f} dB"
 
 
 def gains(before: FixMeasurement, after: FixMeasurement) -> list[FixGain]:
@@ -108,18 +111,18 @@ class FixMeasurer:
         self._outcomes: dict[str, FixMeasurement | None] = {}
 
     def outcome(self, fixes: Sequence[Fix]) -> FixMeasurement | None:
-        """None if the scheme with these fixes is refused, as a transform that would change the model is."""
+        """None if the scheme with these fixes is refused, or does not run, as when a rounded index is out of range."""
         key = json.dumps(fixes)
         if key not in self._outcomes:
-            self._outcomes[key] = self._run(fixes)
+            plan = self._measured.planned(fixes)
+            try:
+                self._outcomes[key] = self.simulate(plan) if plan else None
+            except EngineError:
+                self._outcomes[key] = None
         return self._outcomes[key]
 
-    def _run(self, fixes: Sequence[Fix]) -> FixMeasurement | None:
+    def simulate(self, plan: Plan) -> FixMeasurement:
         measured = self._measured
-        try:
-            plan = measured.replan(reduce(Scheme.merged, fixes, measured.scheme)) if fixes else measured.plan
-        except InputError:
-            return None
         lowered = lower_to_qdq(plan)
         watched = {name: lowered.computed[name] for name in self._watched if name in lowered.computed}
         session = SampleSession(lowered.graph, measured.network.state, [*measured.ends, *watched.values()])
@@ -138,9 +141,16 @@ class FixMeasurer:
         results = [values for shard in shards for values in shard]
         figures: dict[View, Array] = {}
         for name, expected in self._expected.items():
-            figures |= _figures(
-                name, expected, [values[name] for values in results], measured.network.mask_levels.get(name)
-            )
+            actual = [values[name] for values in results]
+            figures |= _figures(name, expected, actual, measured.network.mask_levels.get(name))
+            for node in measured.network.graph.consumers(name):
+                if node.kind == "NonMaxSuppression" and node.inputs[0] == name:
+                    true, sides = (
+                        np.concatenate([box_sides(one, node).ravel() for one in own]) for own in (expected, actual)
+                    )
+                    if (true > 0).any():
+                        ratios = _decibels(np.square(true[true > 0]), np.square(sides - true)[true > 0])
+                        figures[View("sides", name)] = np.median(ratios, keepdims=True)
         return FixMeasurement(figures, frozenset(failed))
 
 

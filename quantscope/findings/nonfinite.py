@@ -13,11 +13,13 @@ from quantscope.engines.watching import count_nonfinite
 from quantscope.findings import fixes
 from quantscope.findings.scheme_evidence import Candidate, MeasuredScheme
 from quantscope.model import Layer, value_inputs
+from quantscope.model.patterns import is_square
 
 _LIMIT = FP16.code_range[1]
 # The fix also covers layers within this factor of the limit, since other samples may pass it.
 _HEADROOM = 2
 _FAILING_SAMPLES = 4
+_FURTHEST = 12
 
 
 def failing_layers(measured: MeasuredScheme) -> dict[Layer, list[str]]:
@@ -83,7 +85,7 @@ def nonfinite_candidates(measured: MeasuredScheme, explained: Collection[Layer])
     others = measured.first_of([layer for layer in origins if layer not in overflows and layer not in downstream])
     if others:
         evidence = {layer.name: _evidence(measured, layer, failing[layer][0]) for layer in others}
-        reaches = (_leading_to(measured, others, depth) for depth in (1, 2, 4))
+        reaches = (_leading_to(measured, others, depth) for depth in _depths(measured, others))
         candidates = [fix for layers in reaches for fix in fixes.in_float(measured, layers, ("fp32", "amp"))]
         candidates = [*fixes.in_16_bits(measured, _leading_to(measured, others, 2)), *candidates]
         yield Candidate("nonfinite", evidence, candidates, True, [failing[layer][0] for layer in others])
@@ -128,6 +130,17 @@ def _evidence(measured: MeasuredScheme, layer: Layer, tensor: str) -> str:
     count = max(statistics.nonfinite[tensor], compared.nonfinite if compared else 0)
     subject = f"{node.op} {node.name!r}" if node else layer.op
     return f"{subject} gives {count} NaN or infinite values from its rounded operands, where fp32 gives none"
+
+
+def _depths(measured: MeasuredScheme, layers: list[Layer]) -> list[int]:
+    """How far back the fixes reach: a few layers, and to each square, which needs twice the bits of its operand."""
+    depths, known = {1, 2, 4}, set(layers)
+    for depth in range(1, _FURTHEST + 1):
+        added = set(_leading_to(measured, layers, depth)) - known
+        if any(layer.nodes and is_square(layer.nodes[0], measured.network.graph) for layer in added):
+            depths |= {depth, depth + 1}
+        known |= added
+    return sorted(depths)
 
 
 def _leading_to(measured: MeasuredScheme, layers: list[Layer], depth: int) -> list[Layer]:

@@ -1,7 +1,7 @@
 """What the detectors look at, and what they hand back."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -10,17 +10,30 @@ import numpy as np
 from quantscope.compare.baseline import Baseline
 from quantscope.compare.comparison import RunStatistics
 from quantscope.config.scheme import Scheme
-from quantscope.core import Array, Sample
+from quantscope.core import Array, EngineError, InputError, Sample
+from quantscope.findings.evaluation import Evaluation
 from quantscope.model import Layer, Network, operators
 from quantscope.model.stepping import SampleSession
 from quantscope.quant import Plan
 from quantscope.quant.distribution import Distribution
 from quantscope.results import FindingKind
+from quantscope.sensitivity.output_noise import judged_tensors
 
 Fix: TypeAlias = dict[str, Any]
 
 
-@dataclass(frozen=True)
+def combined(fixes: Sequence[Fix]) -> Fix:
+    """One fix that does what these do. Ranges go first, since a layer that is in float already takes none."""
+    ordered = sorted(fixes, key=lambda fix: not sets_ranges(fix))
+    rules = [rule for fix in ordered for rule in fix.get("layers", ())]
+    return {key: value for fix in ordered for key, value in fix.items()} | ({"layers": rules} if rules else {})
+
+
+def sets_ranges(fix: Fix | None) -> bool:
+    return any("range" in rule for rule in (fix or {}).get("layers", ()))
+
+
+@dataclass(frozen=True, eq=False)
 class Candidate:
     """One kind of fault, with each layer where it starts and the evidence there, worst first.
 
@@ -39,36 +52,89 @@ class Candidate:
 
 @dataclass(frozen=True, eq=False)
 class MeasuredScheme:
-    """A scheme's run. The first `compared` of `samples` were compared. `replan` plans a changed scheme.
+    """A scheme's run. The first `compared` of `samples` were compared.
 
+    `replan` plans a changed scheme, and `calibrated_on` this one from other samples than its `calibration`.
+    `evaluate` runs a scheme's plan as `eval` would, and compares the given layers' tensors.
     `failing` are the positions of some later samples on which NaN or infinity arose.
     """
 
     scheme: Scheme
     plan: Plan
-    statistics: RunStatistics
+    run: Evaluation
     baseline: Baseline
     samples: Sequence[Sample]
     compared: int
     replan: Callable[[Scheme], Plan]
+    evaluate: Callable[[Scheme, Plan, Sequence[str]], Evaluation]
+    calibration: Sequence[Sample]
+    calibrated_on: Callable[[Sequence[Sample]], Plan]
     failing: tuple[int, ...] = ()
+    _evaluations: dict[str, Evaluation | None] = field(default_factory=dict, init=False)
+
+    @property
+    def statistics(self) -> RunStatistics:
+        return self.run.statistics
+
+    def planned(self, fixes: Sequence[Fix]) -> Plan | None:
+        """None if the scheme with these fixes is refused, as a transform that would change the model is."""
+        try:
+            return self.replan(self.scheme.merged(combined(fixes))) if fixes else self.plan
+        except InputError:
+            return None
+
+    def evaluated(self, fixes: Sequence[Fix]) -> Evaluation | None:
+        """What `eval` shows with these fixes; None if it would refuse them, or fail."""
+        if not fixes:
+            return self.run
+        if (key := repr(fix := combined(fixes))) not in self._evaluations:
+            plan = self.planned(fixes)
+            try:
+                self._evaluations[key] = self.evaluate(self.scheme.merged(fix), plan, self.ends) if plan else None
+            except (InputError, EngineError):
+                self._evaluations[key] = None
+        return self._evaluations[key]
+
+    def with_fixes(self, fixes: Sequence[Fix]) -> "MeasuredScheme":
+        """For writing further fixes. Its figures stay those of the scheme without these."""
+        if not fixes:
+            return self
+        scheme = self.scheme.merged(combined(fixes))
+        return replace(self, scheme=scheme, plan=self.replan(scheme))
 
     @property
     def network(self) -> Network:
         """The model without any PTQ transform."""
         return self.baseline.model
 
-    def peaks(self, network: Network, tensors: Collection[str]) -> dict[str, Array]:
-        """Each channel's largest finite magnitude in fp32, over the compared and the failing samples."""
+    def distributions(
+        self, network: Network, tensors: Collection[str], positions: Iterable[int]
+    ) -> dict[str, Distribution]:
+        """The extremes in fp32, over the samples at these positions."""
         if not tensors:
             return {}
         state, seen = network.state, {name: Distribution() for name in tensors}
         session = SampleSession(network.graph, state, tensors)
-        for position in (*self.failing, *range(self.compared)):
+        for position in positions:
             for block in state.blocks(session.steps(self.samples[position])):
                 for name, values in block.items():
                     seen[name].update(values, state.stacked_axis(network.channel_axes[name]))
+        return seen
+
+    def peaks(self, network: Network, tensors: Collection[str]) -> dict[str, Array]:
+        """Each channel's largest finite magnitude in fp32, over the compared and the failing samples."""
+        seen = self.distributions(network, tensors, (*self.failing, *range(self.compared)))
         return {name: np.maximum(-values.channel_low, values.channel_high) for name, values in seen.items()}
+
+    def values(self, tensors: Collection[str], count: int) -> dict[str, list[Array]]:
+        """In fp32, on each step of the first samples."""
+        if not tensors:
+            return {}
+        session = SampleSession(self.network.graph, self.network.state, sorted(tensors))
+        steps = [
+            one for position in range(min(count, len(self.samples))) for one in session.steps(self.samples[position])
+        ]
+        return {name: [step[name] for step in steps] for name in tensors}
 
     @cached_property
     def readers(self) -> Mapping[str, list[Layer]]:
@@ -100,6 +166,20 @@ class MeasuredScheme:
 
         computed = (name for name, layer in network.layer_of.items() if layer.nodes and name not in dependent)
         return [name for name in computed if name in self.baseline.names and is_end(name)]
+
+    @cached_property
+    def judged(self) -> list[str]:
+        """The tensors whose SQNR says how good the results are: those of `sensitivity`, without a model's state.
+
+        An inner one that is computed from a chosen index is left out, since a near tie changes it outright.
+        """
+        graph, state = self.network.graph, self.network.state
+        chosen: set[str] = set()
+        for node in graph.nodes:
+            if node.kind in operators.YIELDS_INDICES or not chosen.isdisjoint(node.reads):
+                chosen.update(node.writes)
+        left_out = (chosen | set(graph.outputs)) - set(state.results(graph.outputs))
+        return [name for name in judged_tensors(self.network) if name not in left_out] if self.ends else []
 
     @cached_property
     def steps(self) -> Mapping[str, Array]:

@@ -25,8 +25,10 @@ def find_second_axes(graph: Graph, shapes: Mapping[str, Shape], axes: Mapping[st
     """The channel axis that a Concat's inputs had, where it joins them along another.
 
     A detector that joins its heads along the anchors still has boxes and scores side by side on the last axis.
+    Where a Reshape folds a Concat's own axis into another, as of keypoints with their confidences, it is that one.
     """
     second: dict[str, int] = {}
+    joined: dict[str, int] = {}
     for node in graph.nodes:
         name = node.writes[0]
         if not shapes.get(name):
@@ -37,9 +39,22 @@ def find_second_axes(graph: Graph, shapes: Mapping[str, Shape], axes: Mapping[st
             axis = next((axis for axis in known if axis not in (None, axes[name])), None)
         elif node.kind in _KEEPS_CHANNELS and any(source in second for source in node.inputs):
             axis = _output_axis(node, shapes[name], shapes, second)
+        if node.kind == "Concat":
+            joined[name] = int(node.attribute("axis")) % len(shapes[name])
+        elif node.kind in operators.RESHAPES and (source := node.inputs[0]) in joined:
+            joined[name] = _holding_axis(shapes[source], joined[source], shapes[name])
+            axis = joined[name] if axis is None or axis % len(shapes[name]) == axes[name] else axis
+        elif node.kind in _KEEPS_CHANNELS and (kept := _output_axis(node, shapes[name], shapes, joined)) is not None:
+            joined[name] = kept % len(shapes[name])
         if axis is not None and axis % len(shapes[name]) != axes[name]:
             second[name] = axis % len(shapes[name])
     return second
+
+
+def _holding_axis(before: Shape, axis: int, after: Shape) -> int:
+    """The axis of a reshaped tensor along which the index of `axis` changes."""
+    stride = math.prod(before[axis + 1 :])
+    return max((one for one in range(len(after)) if math.prod(after[one:]) > stride), default=0)
 
 
 def _usual_axis(shape: Shape) -> int | None:

@@ -30,7 +30,11 @@ FindingKind: TypeAlias = Literal[
     "model_mismatch",
     "compiler_mismatch",
     "uneven_loss",
+    "coarse_coordinates",
+    "calibration_mismatch",
+    "sensitive_layer",
 ]
+GainFigure: TypeAlias = Literal["sqnr_db", "worst_channel_sqnr_db", "within_tolerance_pct", "metric"]
 
 
 class Row(Record):
@@ -99,6 +103,19 @@ class MetricResult(BaseModel):
     nonfinite: int = 0
 
 
+class Gain(Record):
+    """A figure of the tensor or the metric `of`: in this run, and in an `eval` with a finding's fix.
+
+    With `with_others`, the fixes of the run's other errors are applied too.
+    """
+
+    of: str
+    figure: GainFigure
+    before: float | None
+    after: float | None
+    with_others: bool = False
+
+
 class Finding(Record):
     """A diagnosed fault: an `error` did measured damage, a `warning` is a hazard. `fix` is merged into the scheme."""
 
@@ -107,6 +124,7 @@ class Finding(Record):
     layer: str | None
     message: str
     fix: dict[str, Any] | None = None
+    gains: list[Gain] = []
 
 
 class FloatNode(Record):

@@ -4,33 +4,10 @@ import faults
 import numpy as np
 import pytest
 import yaml
+from diagnosing import diagnose, evaluate, fixed, output_db, profile
 from tiny import config_for, normal, run_scheme, save_model, small_cnn
 
 import quantscope
-from quantscope.config.scheme import Scheme
-
-
-def evaluate(config, scheme):
-    return quantscope.evaluate({**config, "schemes": {"run": scheme}}).runs["run"]
-
-
-def diagnose(model, data, kind, layer, scheme=None, severity="error", /, **keys):
-    """The runs before and after the fix of the only finding."""
-    config, scheme = config_for(model, data) | keys, {"precision": "int8", **(scheme or {})}
-    before = evaluate(config, scheme)
-    assert [(found.kind, found.layer, found.severity) for found in before.findings] == [(kind, layer, severity)]
-    after = evaluate(config, Scheme(**scheme).merged(before.findings[0].fix).model_dump(exclude_none=True))
-    assert not after.findings
-    return before, after
-
-
-def output_db(run):
-    return run.outputs[0].sqnr_db
-
-
-def profile(folder, **keys):
-    (path := folder / "target.yaml").write_text(yaml.safe_dump({"name": "test", **keys}))
-    return str(path)
 
 
 @pytest.mark.parametrize("form", faults.MASKS)
@@ -117,7 +94,13 @@ def test_unrepresentative_calibration_clips_at_the_input(tmp_path, change, preci
     data = faults.images(3)
     np.savez(other := tmp_path / "other.npz", x=change(data["x"]) * (1 if precision == "int8" else 0.3))
     sets = {"eval": {"arrays": str(tmp_path / "data.npz")}, "calibration": {"arrays": str(other)}}
-    before, after = diagnose(small_cnn(tmp_path), data, "clipping", "x", {"precision": precision}, data=sets)
+    config, scheme = config_for(small_cnn(tmp_path), data) | {"data": sets}, {"precision": precision}
+    before = evaluate(config, scheme)
+    assert [(found.kind, found.layer) for found in before.findings] == [
+        ("calibration_mismatch", "x"),
+        ("clipping", "x"),
+    ]
+    after = fixed(config, scheme, before, before.findings[1])
     assert output_db(before) < 15 < 25 < output_db(after)
 
 
@@ -230,8 +213,5 @@ def test_the_bundled_models_raise_nothing(request, name):
     assert {run: found.findings for run, found in report.runs.items()} == {"int8": [], "int16": [], "amp": []}
 
 
-def test_a_fix_is_tried_on_more_samples_than_a_single_compared_one(tmp_path):
-    model, data = faults.attention(tmp_path, "multiplied")
-    available = len(next(iter(data.values())))
-    (finding,) = evaluate(config_for(model, data, compare={"samples": 1}), {"precision": "int8"}).findings
-    assert f"on {min(16, available)} samples" in finding.message
+def test_a_gain_is_the_whole_sets_however_few_samples_were_compared(tmp_path):
+    diagnose(*faults.attention(tmp_path, "multiplied"), "mask_constant", "join", compare={"samples": 1})
