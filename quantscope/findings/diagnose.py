@@ -9,7 +9,14 @@ import numpy as np
 from quantscope.findings.calibration import calibration_finding
 from quantscope.findings.clipping import clipping_candidate
 from quantscope.findings.coordinates import coordinate_candidates
-from quantscope.findings.evaluation import RUINED_DB, Evaluation, describe, metric_gains, tensor_gains
+from quantscope.findings.evaluation import (
+    RUINED_DB,
+    Evaluation,
+    describe,
+    metric_gains,
+    restores_a_metric,
+    tensor_gains,
+)
 from quantscope.findings.fills import fill_candidate
 from quantscope.findings.fix_measurement import THRESHOLDS_DB, FixMeasurer
 from quantscope.findings.fix_search import Repair, search_fixes
@@ -28,6 +35,8 @@ _FIX_SAMPLES = 32
 # NaN may arise on one sample alone, so measuring its fix takes more of those that were compared.
 _NONFINITE_FIX_SAMPLES = 256
 _MOST_LAYERS = 3
+# For each view of an output, the figure of a report that shows its damage best.
+_SHOWS = {"whole": "sqnr_db", "slice": "worst_channel_sqnr_db", "median": "within_tolerance_pct", "sides": "sqnr_db"}
 
 
 def find_faults(measured: MeasuredScheme) -> list[Finding]:
@@ -100,7 +109,7 @@ def _confirm(measured: MeasuredScheme, candidates: list[Candidate]) -> list[Find
         others = "with the other findings fixed too, " if any(gain.with_others for gain in gains) else ""
         effect = f"{others}the fix takes {describe(gains)}"
         if not gains:
-            effect = f"the fix repairs {repair.gains[0].subject}, which the report has no figure for"
+            effect = f"the fix repairs {repair.gains[0].subject}, which no figure of the report shows"
         findings += _findings(candidate, "error", effect, repair.fix, gains)
     for candidate in (one for one in candidates if one not in repairs):
         if candidate.certain or (candidate not in tried and _looks_damaged(measured)):
@@ -131,18 +140,14 @@ def _evaluated_gains(
     for fixes in ([repair.fix], [one.fix for one in repairs.values()]) if damaged else ():
         if (after := measured.evaluated(fixes)) is None:
             return None
-        found = list(tensor_gains(before, after, tensors))
         # A whole tensor that is still noise has not gained, however much less of it there is.
-        found = [gain for gain in found if gain.figure != "sqnr_db" or (gain.after or 0) >= THRESHOLDS_DB["whole"][1]]
-        if found and not (len(fixes) < len(repairs) and any(after.is_under(name, 3) for name in tensors)):
-            # The figure that shows the damage comes first.
-            figure = {"slice": "worst_channel_sqnr_db", "median": "within_tolerance_pct"}.get(
-                damaged[0].kind, "sqnr_db"
-            )
-            found.sort(key=lambda gain: gain.figure != figure)
+        is_noise = any(after.is_under(name, THRESHOLDS_DB["whole"][1]) for name in tensors)
+        found = sorted(tensor_gains(before, after, tensors), key=lambda gain: gain.figure != _SHOWS[damaged[0].kind])
+        if (found or restores_a_metric(before, after)) and not (is_noise and len(fixes) < len(repairs)):
             gains = [*found, *metric_gains(before, after)]
             return [gain.model_copy(update={"with_others": len(fixes) > 1}) for gain in gains]
-    return [] if damaged and all(view.kind != "whole" for view in views) else None
+    # A report has no figure for most slices, or for the sides of boxes.
+    return [] if any(view.kind in ("slice", "sides") for view in damaged) else None
 
 
 def _unconfirmed(

@@ -90,6 +90,11 @@ def metric_gains(before: Evaluation, after: Evaluation) -> Iterator[Gain]:
         yield Gain(of=name, figure="metric", before=before.metrics[name].value, after=after.metrics[name].value)
 
 
+def restores_a_metric(before: Evaluation, after: Evaluation) -> bool:
+    """Whether a third or more of a severe loss is gone."""
+    return any(after.loss(name) < before.loss(name) * 2 / 3 for name in before.ruined_metrics())
+
+
 def describe(gains: Collection[Gain]) -> str:
     """The first tensor's gain, and the first metric's."""
     of_tensors, of_metrics = ([one for one in gains if (one.figure == "metric") == wanted] for wanted in (False, True))

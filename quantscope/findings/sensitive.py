@@ -13,7 +13,14 @@ import numpy as np
 from quantscope.core import Array, EngineError, Sample
 from quantscope.engines.onnxruntime import OnnxRuntimeEngine
 from quantscope.findings import fixes
-from quantscope.findings.evaluation import RUINED_DB, Evaluation, describe, metric_gains, tensor_gains
+from quantscope.findings.evaluation import (
+    RUINED_DB,
+    Evaluation,
+    describe,
+    metric_gains,
+    restores_a_metric,
+    tensor_gains,
+)
 from quantscope.findings.scheme_evidence import Fix, MeasuredScheme, combined
 from quantscope.model import Layer, operators
 from quantscope.quant import Plan, cost
@@ -100,7 +107,7 @@ def _best_fix(
         if (after := measured.evaluated([fix])) is None:
             continue
         helps = any(gain.figure == "sqnr_db" for gain in tensor_gains(left, after, tensors))
-        if helps or any(after.loss(name) < left.loss(name) * 2 / 3 for name in metrics):
+        if helps or restores_a_metric(left, after):
             best = fix, after
             # A loss that is no longer certain may still be large.
             is_back = not after.ruined_metrics() and all(after.loss(name) < left.loss(name) / 3 for name in metrics)

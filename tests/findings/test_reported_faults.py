@@ -46,7 +46,8 @@ def test_whole_numbers_that_a_fine_grid_misses_pick_the_wrong_row(tmp_path):
 )
 def test_boxes_that_lose_their_size_before_nms(tmp_path, reach, offset, kind):
     text = """m (float[1, 24, 2] corner, float[1, 1, 24] score) => (int64[] kept) {
-        both = Concat<axis = 2>(corner, corner)  [boxes] b = Add(both, sides)  kept = NonMaxSuppression(b, score, most, iou)
+        both = Concat<axis = 2>(corner, corner)  [boxes] b = Add(both, sides)
+        kept = NonMaxSuppression(b, score, most, iou)
     }"""
     sides = np.float32([0, 0, 9, 9]) + offset * (np.arange(24, dtype="f4") % 2)[:, None]
     model = save_model(tmp_path, text, sides=sides, most=np.int64([24]), iou=np.float32([0.3]))
