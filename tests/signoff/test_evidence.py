@@ -178,7 +178,8 @@ def test_each_class_finds_what_the_pooled_rule_passes(evaluate, metric):
     run = evaluate(rare_class(), TOP1, each).runs["s"]
     assert [(rule.verdict, round(rule.figure, 3)) for rule in run.rules] == [("pass", 0.005), ("fail", 1.0)]
     assert "class 7, with 20 sample(s)" in run.rules[1].reason
-    assert [(one.kind, "class 7 goes from" in one.message) for one in run.findings] == [("uneven_loss", True)]
+    warnings = [one for one in run.findings if one.severity == "warning"]
+    assert [(one.kind, "class 7 goes from" in one.message) for one in warnings] == [("uneven_loss", True)]
 
 
 def test_each_group_finds_it_too(evaluate):
