@@ -7,4 +7,4 @@ cd "$(dirname "$0")/.."
 .venv/bin/pip install --quiet --no-deps --editable .
 # Many tests start a process, and each would compile the sources again where PYTHONDONTWRITEBYTECODE is set.
 .venv/bin/python -m compileall -q quantscope
-exec .venv/bin/pytest --numprocesses auto --maxprocesses 4 "$@"
+exec .venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal "$@"
