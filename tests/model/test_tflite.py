@@ -25,8 +25,7 @@ from quantscope.targets.profile import load_target
 FILES = Path(__file__).parent / "tflite_files"
 AS_IT_IS = {"file": {"encodings": "model"}}
 # Computed in float and then rounded, so up to one code away.
-ROUNDED = {"QUANTIZE", "LEAKY_RELU", "PRELU", "RESIZE_BILINEAR", "SQUARED_DIFFERENCE", "SQRT", "SUM", "RSQRT", "DIV"}
-ROUNDED |= {"ABS", "LOG_SOFTMAX", "L2_NORMALIZATION"}
+ROUNDED = {"DIV", "LOG_SOFTMAX", "L2_NORMALIZATION"}
 
 
 def file(name):
@@ -58,9 +57,7 @@ def evaluated(folder, model, x, schemes=AS_IT_IS, **keys):
     return quantscope.evaluate(config | {"model": str(model)})
 
 
-@pytest.mark.parametrize(
-    "path", sorted(set(FILES.iterdir()) - {file("spectrum_float"), file("functions_16x8")}), ids=lambda path: path.stem
-)
+@pytest.mark.parametrize("path", sorted(set(FILES.iterdir()) - {file("spectrum_float")}), ids=lambda path: path.stem)
 def test_every_layer_gives_litert_s_tensor_from_litert_s_inputs(path):
     model, target = load_model(path), load_target("litert")
     (spec,) = model.inputs

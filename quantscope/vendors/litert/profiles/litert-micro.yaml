@@ -7,6 +7,9 @@ verified_against:
     TRANSPOSE_CONV, FULLY_CONNECTED, BATCH_MATMUL, ADD, SUB, MUL, AVERAGE_POOL_2D, MEAN, RELU, QUANTIZE, SOFTMAX,
     LOGISTIC and TANH; in int8 also HARD_SWISH.
   - The int8 scales that TensorFlow 2.22's converter chooses, and the output SQNR, on the models of scripts/conformance.py.
+  - >-
+    The same runtime on converted files, code for code: LEAKY_RELU, SUM and SQUARED_DIFFERENCE; in int8 also PRELU,
+    RESIZE_BILINEAR and QUANTIZE from float.
 approximates:
   - LayerNormalization is split into the steps that Keras writes. Another front end may write other steps.
   - Operators not listed as verified are computed in float and then rounded. The runtime uses fixed point or tables.
@@ -42,7 +45,17 @@ arithmetic:
     accumulator_bits: 32
     rounding: double
     add_shift: 20
-    functions: {Softmax: fixed_point, Sigmoid: fixed_point, Tanh: fixed_point, HardSwish: fixed_point}
+    functions:
+      Softmax: fixed_point
+      Sigmoid: fixed_point
+      Tanh: fixed_point
+      HardSwish: fixed_point
+      LeakyRelu: fixed_point
+      PRelu: fixed_point
+      ReduceSum: fixed_point
+      Resize: fixed_point
+      SquaredDifference: fixed_point
+    float_rounding: half_away
   wide:
     accumulator_bits: 64
     rounding: double
@@ -52,7 +65,13 @@ arithmetic:
       ConvTranspose: {rounding: single, multiplier_bits: 15}
       MatMul: {rounding: single, multiplier_bits: 15}
       Gemm: {rounding: single, multiplier_bits: 15}
-    functions: {Softmax: fixed_point_float32, Sigmoid: fixed_point, Tanh: fixed_point}
+    functions:
+      Softmax: fixed_point_float32
+      Sigmoid: fixed_point
+      Tanh: fixed_point
+      LeakyRelu: fixed_point
+      ReduceSum: fixed_point
+      SquaredDifference: fixed_point
   average: divide
   mean: divide_multiplier
 support:

@@ -7,6 +7,9 @@ verified_against:
     FULLY_CONNECTED, ADD, SUB, MUL, AVERAGE_POOL_2D, RELU, QUANTIZE, LOGISTIC and TANH; in 16x8 also
     BATCH_MATMUL, MEAN and SOFTMAX.
   - The int8 scales that TensorFlow 2.22's converter chooses, and the output SQNR, on the models of scripts/conformance.py.
+  - >-
+    The same runtime on converted files, code for code: SUM, SQRT, RSQRT, EXP, LOG and GELU; in int8 also PRELU and
+    SQUARED_DIFFERENCE; in 16x8 also LEAKY_RELU and RESIZE_BILINEAR.
 approximates:
   - In int8, BATCH_MATMUL, MEAN and HARD_SWISH are off by one code at or near ties.
   - A 16-bit TANH whose input's scale is 2^-11 or 2^-12 is off by up to 11 codes.
@@ -50,7 +53,13 @@ arithmetic:
       MatMul: {rounding: double, multiplier_bits: 31}
       Requantize: {rounding: double, multiplier_bits: 31}
     conversion_bits: 8
-    functions: {Sigmoid: table, Tanh: table, HardSwish: table}
+    functions:
+      Sigmoid: table
+      Tanh: table
+      HardSwish: table
+      PRelu: fixed_point
+      SquaredDifference: fixed_point
+      Sqrt: fixed_point
   wide:
     accumulator_bits: 64
     rounding: double
@@ -60,7 +69,18 @@ arithmetic:
       ConvTranspose: {rounding: single, multiplier_bits: 15}
       MatMul: {rounding: single, multiplier_bits: 15}
       Gemm: {rounding: half_away}
-    functions: {Softmax: fixed_point, Sigmoid: fixed_point, Tanh: fixed_point}
+    functions:
+      Softmax: fixed_point
+      Sigmoid: fixed_point
+      Tanh: fixed_point
+      LeakyRelu: fixed_point
+      ReduceSum: fixed_point
+      Resize: fixed_point
+      Sqrt: fixed_point
+      Rsqrt: fixed_point
+      Exp: fixed_point
+      Log: fixed_point
+      Gelu: fixed_point
   average: divide
   mean: divide_multiplier
 support:

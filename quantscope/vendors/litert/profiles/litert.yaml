@@ -8,6 +8,9 @@ verified_against:
     LOGISTIC and TANH; in int8 also HARD_SWISH.
   - Every tensor of MLPerf Tiny's int8 ResNet-8, as LiteRT's reference kernels compute it on 8 images.
   - The int8 scales that TensorFlow 2.22's converter chooses, and the output SQNR, on the models of scripts/conformance.py.
+  - >-
+    The same kernels on converted files, code for code: LEAKY_RELU, SUM, RESIZE_BILINEAR, SQRT, RSQRT, EXP, LOG, GELU,
+    ABS and QUANTIZE from float; in int8 also PRELU and SQUARED_DIFFERENCE.
 approximates:
   - LayerNormalization is split into the steps that Keras writes. Another front end may write other steps.
   - Operators not listed as verified are computed in float and then rounded. The runtime uses fixed point or tables.
@@ -45,7 +48,19 @@ arithmetic:
     add_shift: 20
     operators:
       Gemm: {rounding: half_away}
-    functions: {Softmax: fixed_point, Sigmoid: table, Tanh: table, HardSwish: fixed_point}
+    functions:
+      Softmax: fixed_point
+      Sigmoid: table
+      Tanh: table
+      HardSwish: fixed_point
+      Abs: fixed_point
+      LeakyRelu: fixed_point
+      PRelu: fixed_point
+      ReduceSum: fixed_point
+      Resize: fixed_point
+      SquaredDifference: fixed_point
+      Sqrt: fixed_point
+    float_rounding: half_away
   wide:
     accumulator_bits: 64
     rounding: double
@@ -55,7 +70,20 @@ arithmetic:
       ConvTranspose: {rounding: single, multiplier_bits: 15}
       MatMul: {rounding: single, multiplier_bits: 15}
       Gemm: {rounding: half_away}
-    functions: {Softmax: fixed_point, Sigmoid: fixed_point, Tanh: fixed_point}
+    functions:
+      Softmax: fixed_point
+      Sigmoid: fixed_point
+      Tanh: fixed_point
+      Abs: fixed_point
+      LeakyRelu: fixed_point
+      ReduceSum: fixed_point
+      Resize: fixed_point
+      Sqrt: fixed_point
+      Rsqrt: fixed_point
+      Exp: fixed_point
+      Log: fixed_point
+      Gelu: fixed_point
+    float_rounding: half_away
   average: divide
   mean: divide_multiplier
 support:
