@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 
 from quantscope.commands.experiment import Experiment
 from quantscope.commands.export import export_request
+from quantscope.compare.along_time import time_rows
 from quantscope.compare.baseline import Baseline
 from quantscope.compare.measure import Measurer
 from quantscope.config.devices import DeviceSource
@@ -87,6 +88,7 @@ def run_device(
         changed_by_taps=changed,
     )
     run = as_device_run(traced, summary, recording.matches, runs.get(source.expected or ""))
+    run = run.model_copy(update={"along_time": time_rows(own.along_time, experiment.network.state)})
     return run, trace_details(name, opened, measured)
 
 

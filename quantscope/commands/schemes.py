@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from quantscope.commands.experiment import Experiment
+from quantscope.compare.along_time import time_rows
 from quantscope.compare.baseline import Baseline
 from quantscope.compare.baseline_outputs import BaselineOutputs
 from quantscope.compare.measure import Measurer
@@ -160,6 +161,7 @@ def _measure(
         findings += uneven_findings(network, statistics, scorer, paired, samples, config.seed)
         details = measured.details(name, scorer) | plot_arrays(name, statistics.plots, statistics.layers)
         run = describe_scheme(plan, engines[name], statistics, metrics, findings, measured.basis(name, sampling))
+        run = run.model_copy(update={"along_time": time_rows(statistics.along_time, network.state)})
         results[name] = SchemeResult(run, details, describe_plan(plan))
     details = measured.details(BASELINE, scorer)
     return BaselineResult(scorer.values(records), near_chance, measured.undefined, details), results

@@ -26,6 +26,7 @@ from quantscope.findings.registers import accumulator_findings, bias_finding
 from quantscope.findings.resolution import STARVED_STEPS, resolution_candidates
 from quantscope.findings.scheme_evidence import Candidate, Fix, MeasuredScheme, sets_ranges
 from quantscope.findings.sensitive import sensitive_finding
+from quantscope.findings.state import state_candidate
 from quantscope.results import Finding
 from quantscope.results.report import Gain
 
@@ -70,6 +71,7 @@ def _candidates(measured: MeasuredScheme, damaged: bool) -> list[Candidate]:
         *coordinate_candidates(measured, damaged),
         *resolution_candidates(measured, [*masked, *filled], damaged),
         clipping_candidate(measured) if damaged else None,
+        state_candidate(measured) if damaged else None,
     ]
     return list(filter(None, found))
 

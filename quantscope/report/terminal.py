@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from quantscope.core import printable
-from quantscope.report import scope, wording
+from quantscope.report import along_time, scope, wording
 from quantscope.report.side_by_side import Cell, decibels, number, side_by_side
 from quantscope.results import Report, Row, RuleResult
 from quantscope.results.files import PAGE_FILE
@@ -127,6 +127,7 @@ def _findings(report: Report) -> Iterator[Text]:
 def _remarks(report: Report) -> Iterator[Text]:
     warnings = [*report.warnings, *(statement.sentence for statement in scope.not_checked(report) if statement.warns)]
     yield from (_plain(f"Warning: {warning}", "yellow") for warning in warnings)
+    yield from (_plain(f"{name}: {sentence}") for name, sentence in along_time.sentences(report))
     for name, run in report.runs.items():
         yield from (_plain(f"{name}: {note}") for note in run.notes)
     if any(run.source == "scheme" for run in report.runs.values()):

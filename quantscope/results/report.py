@@ -4,6 +4,7 @@ from typing import Any, Literal, TypeAlias
 
 from pydantic import BaseModel, ConfigDict
 
+from quantscope.results.along_time import AlongTime
 from quantscope.results.compilation import BuildSummary
 from quantscope.results.history import EarlierSignoff, Override
 from quantscope.results.inspection import PlacedLayer
@@ -30,6 +31,7 @@ FindingKind: TypeAlias = Literal[
     "model_mismatch",
     "compiler_mismatch",
     "uneven_loss",
+    "coarse_state",
     "coarse_coordinates",
     "calibration_mismatch",
     "sensitive_layer",
@@ -147,6 +149,7 @@ class Run(Record):
     weight_bytes: int | None = None
     layers: list[Row]
     outputs: list[Row]
+    along_time: list[AlongTime] = []
     metrics: dict[str, MetricResult] = {}
     float_nodes: list[FloatNode] = []
     cpu_layers: list[PlacedLayer] = []

@@ -4,12 +4,14 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from rich.console import Console
 from tiny import config_for, normal, rows_of, save_model, sqnr
 
 import quantscope
 from quantscope.core import InputError
 from quantscope.model import load_model
 from quantscope.model.state import guess_state
+from quantscope.report.terminal import print_summary
 
 LEAKY = """g (float[1, 4] x, float[1, 4] h) => (float[1, 4] y, float[1, 4] h_out) {
     [write] new = Mul(x, gain) [keep] old = Mul(h, leak) [sum] h_out = Add(old, new) [head] y = Neg(h_out) }"""
@@ -55,6 +57,21 @@ def test_each_run_feeds_back_its_own_state(tmp_path, engine):
     assert rows["head"].sqnr_db == pytest.approx(y.sqnr_db) and rows["sum"].local_sqnr_db > 35
     assert (y.samples, y.worst_channel_axis) == (2, 1)
     assert y.worst_sample_sqnr_db == pytest.approx(min(map(sqnr, exact, rounded)), abs=0.3)
+
+    spans = run.along_time[0].spans
+    assert [(span.first_step, span.last_step) for span in spans][-2:] == [(182, 255), (256, 300)]
+    assert spans[-1].sqnr_db == pytest.approx(sqnr(exact[:, 255:], rounded[:, 255:]), abs=0.3)
+    console = Console(record=True, width=200)
+    print_summary(report, None, console)
+    assert f"{spans[-1].sqnr_db:.1f} dB over steps 256-300" in console.export_text()
+    assert "Error along time" in (tmp_path / "out/report.html").read_text()
+
+
+def test_a_findings_fix_is_measured_with_the_state_fed_back(tmp_path):
+    config = streaming(tmp_path, sequences(steps=300))
+    found = next(one for one in quantscope.evaluate(config).runs["int8"].findings if one.kind == "coarse_state")
+    config["schemes"]["int8"] |= found.fix
+    assert found.severity == "error" and quantscope.evaluate(config).runs["int8"].outputs[0].sqnr_db > 30
 
 
 def test_sensitivity_feeds_each_layers_error_back(tmp_path):

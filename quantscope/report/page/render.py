@@ -11,7 +11,7 @@ import jinja2
 from markupsafe import Markup
 
 from quantscope.core import printable
-from quantscope.report import scope, wording
+from quantscope.report import along_time, scope, wording
 from quantscope.report.page.layer_data import layer_data
 from quantscope.report.result import SavedResult
 from quantscope.report.side_by_side import number, side_by_side
@@ -53,6 +53,8 @@ def render_page(result: SavedResult) -> str:
         lines=side_by_side(report),
         rules=[list(zip(results, _gauges(results), strict=True)) for results in rules],
         findings=wording.ranked_findings(report),
+        time_charts=along_time.charts(report),
+        time_sentences=list(along_time.sentences(report)),
         checked=scope.checked(report),
         not_checked=scope.not_checked(report),
         digests=_digests(result),
