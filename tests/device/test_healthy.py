@@ -56,6 +56,15 @@ def test_a_factor_that_the_next_layer_applies_is_no_fault(tmp_path, gain, faults
     assert blamed(judge(model, {f"t{at}": (one, None) for at, one in enumerate(values)}, samples)) == faults
 
 
+def test_a_copy_of_a_layer_s_input_is_not_taken_for_a_tensor_inside_it(tmp_path):
+    text = "m (float[N, 32, 16] x) => (float[N, 32, 16] y) { h = Sin(x)  p = MatMul(h, w)  y = Add(p, b) }"
+    weights, bias = np.eye(16, dtype=np.float32) + normal(16, 16, scale=0.01), normal(16, seed=1)
+    model, samples = save_model(tmp_path, text, w=weights, b=bias), normal(2, 32, 16, seed=2)
+    values = [np.sin(samples), np.sin(samples), np.sin(samples) @ weights + bias]
+    run = judge(model, {f"t{at}": (one, None) for at, one in enumerate(values)}, samples)
+    assert matches(run) == {"t0": "h", "t2": "y"}
+
+
 def test_a_tensor_that_is_clipped_before_its_relu_is_a_copy(model):
     dump = run_board(model, IMAGES)
     run = judge(

@@ -315,7 +315,8 @@ class Walk:
             return
         later = [*list(predicted)[list(predicted).index(tensor) + 1 :], output]
         rivals = [self._pool.fit(fit.entry, name, predicted[name]) for name in later if name not in self.matches]
-        rivals.append(self._pool.fit(fit.entry, output, self.values[output]))
+        held = (name for name in (output, *self._network.layer_of[output].inputs) if name in self.values)
+        rivals += [self._pool.fit(fit.entry, name, self.values[name]) for name in held]
         is_best = all(rival is None or rival.score < fit.score - _TIE_DB for rival in rivals)
         if is_best and not self._has_rival(fit, self._forecast.supposing({})):
             self._record(tensor, fit, "value")
