@@ -22,6 +22,7 @@ def answer(
     layers: Sequence[Row],
     outputs: Sequence[Row],
     missing_outputs: Sequence[str],
+    samples: int,
 ) -> tuple[Cause, str]:
     def at(*kinds: str) -> list[str]:
         return list(dict.fromkeys(str(finding.layer) for finding in findings if finding.kind in kinds))
@@ -44,7 +45,7 @@ def answer(
     if at("encoding_mismatch"):
         return "encodings", "No layer miscomputes, but the device does not use the expected scheme's encodings."
 
-    judged, compared, samples = diagnosis.results, len(diagnosis.view.positions), len(diagnosis.matched.samples)
+    judged, compared = diagnosis.results, len(diagnosis.view.positions)
     # The local error of these is that of a wrong file.
     spoilt = {name for name, result in judged.items() if result.blame or result.bypasses}
     source = _largest_error([row for row in layers if row.tensor not in spoilt])

@@ -44,6 +44,7 @@ def trace_rows(
             nodes=[name for node in segment.nodes for name, _ in node.sources if name],
             op=layer.op if layer else segment.nodes[-1].op if segment.nodes else "Input",
             tensor=tensor,
+            module=layer.module if layer else None,
             precision=precision,
             arithmetic="integer" if is_integer or match.entry.step else "float",
             dtype=held.codes.dtype.name,

@@ -47,7 +47,7 @@ def describe_trace(
 
     scored = {row.tensor for row in (*layers, *outputs)}
     missing_outputs = [output for output in matched.network.graph.outputs if output not in scored]
-    cause, text = answer(diagnosis, findings, layers, outputs, missing_outputs)
+    cause, text = answer(diagnosis, findings, layers, outputs, missing_outputs, len(trace.dataset))
     absent = f"the {'reference trace' if reference else 'baseline'} lacks it"
     unscored = {
         match.entry.name: absent if matched.network.dtypes[tensor].kind == "f" else "it is an integer input"
