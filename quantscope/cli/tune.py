@@ -34,10 +34,16 @@ def _print(result: "quantscope.Tuning", output: Path | None) -> None:
         columns["worst_channel_sqnr_db"] = ("worst channel", ".1f")
     if result.goal.min_agreement is not None:
         columns["agreement"] = ("agreement", ".3f")
+    if result.metric:
+        columns["metric"] = (printable(result.metric.name), ".4g")
+    if any(step.figures.dead_channels for step in result.curve):
+        columns["dead_channels"] = ("dead channels", "d")
+    if result.goal.max_weight_bytes is not None:
+        columns["weight_bytes"] = ("weight bytes", ",")
     columns["cost"] = ("cost", ".3f")
     table = Table("step of the search", box=box.SIMPLE_HEAD, show_edge=False)
     for heading, _ in columns.values():
-        table.add_column(heading, justify="right")
+        table.add_column(Text(heading), justify="right")
     for step in result.curve:
         figures = ((getattr(step.figures, key), form) for key, (_, form) in columns.items())
         cells = ("-" if value is None else format(value, form) for value, form in figures)

@@ -84,7 +84,9 @@ def run_schemes(
             for name in group:
                 checkpoints = checkpoints.requiring(*places[name].conditions) if places[name] else CacheEntry()
             due = {name: plans[name] for name in group}
-            baseline, measured = _measure(experiment, due, planner, scorer, traces, checkpoints, outputs, progress)
+            baseline, measured = measure_schemes(
+                experiment, due, planner, scorer, traces, checkpoints, outputs, progress
+            )
             if missing or scorer.metrics:  # otherwise there was no pass
                 keys.baseline.save(baseline)
             for name, result in measured.items():
@@ -112,7 +114,7 @@ def _place_for_outputs(experiment: Experiment, passes: list[list[str]]) -> Itera
             yield CacheEntry(Cache(Path(folder)))
 
 
-def _measure(
+def measure_schemes(
     experiment: Experiment,
     plans: Mapping[str, Plan],
     planner: SchemePlanner,

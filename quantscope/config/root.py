@@ -72,12 +72,24 @@ class Compare(Section):
 
 
 class TuneGoal(Section):
-    """What `tune` must reach on the model's outputs."""
+    """What `tune` must reach on the model's outputs, and within which cost and size."""
 
     min_sqnr_db: Number | None = None
     min_channel_sqnr_db: Number | None = None
     min_agreement: Number | None = Field(None, ge=0, le=1)
+    metric: str | None = None
+    max_drop: Number | None = Field(None, ge=0, description="How much worse than the baseline; 0.01 is one point.")
+    min_relative: Number | None = Field(None, gt=0, description="The share of the baseline to keep, such as 0.99.")
     max_cost: Number | None = Field(None, gt=0)
+    max_weight_bytes: Integer | None = Field(None, gt=0)
+
+    @model_validator(mode="after")
+    def _check_metric(self) -> Self:
+        if (self.metric is None) != (self.max_drop is None and self.min_relative is None):
+            raise ValueError("`metric` and a limit go together, as in {metric: top1, max_drop: 0.01} or `min_relative`")
+        if self.min_relative is not None and not 0.1 < self.min_relative <= 1:
+            raise ValueError("`min_relative` is the share of the baseline to keep, such as 0.99, and at most 1")
+        return self
 
 
 class Config(Section):

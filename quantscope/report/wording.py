@@ -202,8 +202,16 @@ def tuning_verdict(result: Tuning) -> str:
         parts.append(f"worst channel {figures.worst_channel_sqnr_db:.1f} dB")
     if figures.agreement is not None:
         parts.append(f"agreement {figures.agreement:.3f}")
+    if (metric := result.metric) and metric.value is not None and metric.delta is not None:
+        span = ", 95% interval {:+.3g} to {:+.3g}".format(*metric.delta_ci) if metric.delta_ci else ""
+        against = " against the baseline's predictions" if metric.labels == "baseline" else ""
+        parts.append(f"{metric.name} {metric.value:.4g}{against} (change {metric.delta:+.3g}{span})")
+    if result.goal.max_weight_bytes is not None:
+        parts.append(f"{figures.weight_bytes:,} bytes of weights")
     parts.append(f"cost {figures.cost:.3f}")
     if figures.int8_mac_share is not None:
         parts.append(f"{figures.int8_mac_share:.1%} of MACs at 8 x 8 bits")
     verdict = "Goal met" if result.met else f"Goal MISSED ({'; '.join(result.shortfalls)})"
+    if result.met and metric and not metric.proven:
+        verdict += f", but these samples are too few to prove it for {metric.name}"
     return f"{verdict}. In {result.engine}, on {figures.samples} samples: {', '.join(parts)}."

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from quantscope.config.root import TuneGoal
 from quantscope.results.record import Record
+from quantscope.results.report import MetricResult
 
 SENSITIVITY_FILE = "sensitivity.json"
 TUNING_FILE = "tuning.json"
@@ -78,16 +79,20 @@ class Figures(Record):
     sqnr_db_interval: tuple[float, float] | None = None
     worst_channel_sqnr_db: float | None = None
     agreement: float | None = None
+    metric: float | None = None
+    weight_bytes: int | None = None
+    dead_channels: int = 0
     samples: int
 
 
 class TuningStep(Record):
     """A point on the curve of cost against error. `settings` holds the keys that it merged into the scheme.
 
-    `gain_db` is how far it lowered the error that the goal is about, from the step before.
+    `gain_db` is how far it lowered the error that the goal is about, from the step before. A `fix` is a finding's,
+    and `size` lowers weights. The settings of `rules` replace all rules that earlier steps added.
     """
 
-    kind: Literal["start", "repair", "precision"]
+    kind: Literal["start", "fix", "size", "repair", "precision", "rules"]
     description: str
     settings: dict[str, Any] = {}
     gain_db: float | None = None
@@ -99,6 +104,17 @@ class Rejected(Record):
 
     description: str
     gain_db: float | None
+
+
+class TunedMetric(MetricResult):
+    """The goal's metric on the result's samples. It is `proven` if its whole interval meets the goal.
+
+    `labels` says what it was scored against: the `data`'s labels, or the `baseline`'s predictions.
+    """
+
+    name: str
+    labels: Literal["data", "baseline"]
+    proven: bool
 
 
 class Tuning(Record):
@@ -118,6 +134,7 @@ class Tuning(Record):
     shortfalls: list[str] = []
     engine: Literal["tvm", "onnxruntime"] | str
     result: Figures
+    metric: TunedMetric | None = None
     method: str
     curve: list[TuningStep]
     rejected: list[Rejected] = []

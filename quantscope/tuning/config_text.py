@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from quantscope.config.data import Source
 from quantscope.config.root import Config
 from quantscope.config.scheme import Scheme
 from quantscope.core import printable
@@ -17,15 +18,35 @@ _WIDTH = 118
 
 
 def config_text(config: Config, trail: Sequence[Point], heading: Sequence[str]) -> str:
-    """Device traces are left out, since they came from another scheme, and so is `output`, which holds its results."""
+    """Device traces are left out, since they came from another scheme, and so is `output`, which holds its results.
+
+    So is the evaluation set's `limit`: it has no part in the scheme, and is seldom meant for signing off.
+    """
     keys = config.model_dump(mode="json", exclude_defaults=True, exclude={"schemes", "traces", "output"})
     if list(keys["model"]) == ["path"]:
         keys["model"] = keys["model"]["path"]
+    keys["data"]["eval"].pop("limit", None)
+    heading = [*heading, *limit_notes(config)]
     keys.get("signoff", {}).pop("runs", None)
     comments = [f"# {line}" for text in heading for line in textwrap.wrap(printable(text), _WIDTH)]
     body = yaml.safe_dump(keys, sort_keys=False, default_flow_style=None, allow_unicode=True, width=math.inf)
     scheme = [f"    {line}" for line in _scheme_lines(trail)]
     return "\n".join([*comments, body.rstrip(), "schemes:", f"  {TUNED_SCHEME}:", *scheme]) + "\n"
+
+
+def limit_notes(config: Config) -> list[str]:
+    """A `limit` is often left over from a trial."""
+    notes = []
+    for role in ("eval", "calibration", "tune"):
+        source = getattr(config.data, role)
+        if isinstance(source, Source) and source.limit is not None:
+            setting = f"data.{role}.limit: {source.limit}"
+            notes.append(
+                f"tuned.yaml leaves out {setting}, so that `eval` measures the whole set."
+                if role == "eval"
+                else f"tuned.yaml keeps {setting}, since the result holds for those samples. Without it, tune again."
+            )
+    return notes
 
 
 def scheme_keys(scheme: Scheme) -> dict[str, Any]:
@@ -58,12 +79,12 @@ def _scheme_lines(trail: Sequence[Point]) -> list[str]:
         lines.append(f"{key}: {_inline(value)}{comment}")
     if rules:
         lines.append("layers:")
-    remaining = iter(rules)
-    lines += [f"  - {_inline(next(remaining))}" for _ in trail[0].scheme.layers]
-    for point in trail:
-        if point.change.reasons:
-            lines.append(f"  # {point.change.description}: {_outcome(point)}")
-        lines += [f"  - {_inline(next(remaining))}  # {printable(reason)}" for reason in point.change.reasons]
+    reasons, latest = trail[-1].reasons, None
+    for rule, written in zip(trail[-1].scheme.layers, rules, strict=True):
+        step, reason = reasons.get(rule, (latest, None))
+        if step and step is not latest:
+            lines.append(f"  # {printable(step.change.description)}: {_outcome(latest := step)}")
+        lines.append(f"  - {_inline(written)}" + (f"  # {printable(reason)}" if reason else ""))
     return lines
 
 
@@ -74,16 +95,18 @@ _PURPOSES: Mapping[str, str] = {
     "bias_correction": "cancels the weights' mean error",
     "calibration": "the best method tried for activations",
     "weight_calibration": "the best method tried for weights",
+    "weight_rounding": "lets the weights' errors cancel",
 }
 
 
 def _outcome(point: Point, key: str | None = None) -> str:
     gain = f"{point.gain.db:+.1f} dB"
     if key is None:
-        if point.gain.db < 0:
+        if point.gain.db < 0 and point.change.kind == "precision":
             gain += " on the search's samples, but needed by the other samples or a later step"
         return f"{gain}, at cost {point.figures.cost:.3f}"
-    return f"{_PURPOSES[key]}: {gain}{point.change.remark}"
+    purpose = printable(point.change.description) if point.change.kind == "fix" else _PURPOSES[key]
+    return f"{purpose}: {gain}{point.change.remark}"
 
 
 def _inline(value: Any, key: str = "") -> str:

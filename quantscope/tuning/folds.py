@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -16,8 +16,10 @@ from quantscope.engines.base import Engine
 from quantscope.model import Network
 from quantscope.quant import Plan
 from quantscope.runtime.shards import map_samples
-from quantscope.sensitivity.output_noise import OutputNoise, engine_noise, judged_tensors
+from quantscope.sensitivity.output_noise import OutputNoise, engine_frame, frame_noise, judged_tensors
+from quantscope.tuning.channels import Channels
 from quantscope.tuning.goal import Goal, Score
+from quantscope.tuning.metric_goal import MetricJudge, MetricScore, Record
 
 Tensors: TypeAlias = Mapping[str, Array]
 # Takes a run's outputs, the baseline's, and the sample.
@@ -25,6 +27,13 @@ AgreementScore: TypeAlias = Callable[[Tensors, Tensors, Sample], float]
 
 # A hopeless candidate shows itself on this many samples.
 _GLANCE = 12
+
+
+class _Result(NamedTuple):
+    noise: Array
+    extremes: Array | None
+    agrees: list[float]
+    record: Record
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +44,8 @@ class Fold:
     open_engine: Callable[[Plan], Engine]
     samples: Sequence[Sample]
     references: Sequence[Tensors]
+    channels: Channels
+    judge: MetricJudge | None
     output_noise: OutputNoise
     agreement: AgreementScore | None
 
@@ -53,16 +64,27 @@ class Fold:
                 results += map_samples(run, positions[first:], label)
         return self._assemble(results)
 
-    def _run_sample(self, engine: Engine, plan: Plan, position: int) -> tuple[Array, list[float]]:
+    def _run_sample(self, engine: Engine, plan: Plan, position: int) -> _Result:
         sample, reference = self.samples[position], self.references[position]
-        noise, outputs, _ = engine_noise(engine, plan, self.output_noise, sample, reference)
-        if self.agreement is None:
-            return noise, []
-        return noise, [self.agreement(outputs, {name: reference[name] for name in outputs}, sample)]
+        frame = engine_frame(engine, plan, sample, reference.keys())
+        noise = frame_noise(frame, self.output_noise, reference)
+        values = {name: frame.tensors[name].as_operand() for name in reference}
+        outputs, expected = ({name: one[name] for name in plan.network.graph.outputs} for one in (values, reference))
+        return _Result(
+            noise,
+            self.channels.extremes(reference, values) if np.isfinite(noise).all() else None,
+            [self.agreement(outputs, expected, sample)] if self.agreement else [],
+            self.judge.record(position, outputs) if self.judge else {},
+        )
 
-    def _assemble(self, results: list[tuple[Array, list[float]]]) -> Score:
-        noise, agrees = zip(*results, strict=True)
-        return Score(self._signal[: len(results)], np.array(noise), np.ravel(agrees))
+    def _assemble(self, results: list[_Result]) -> Score:
+        noise, extremes, agrees, records = zip(*results, strict=True)
+        is_whole = len(results) == len(self.samples)
+        dead = np.zeros(self.output_noise.size, bool)
+        if is_whole and all(one is not None for one in extremes):
+            dead = self.channels.dead(np.array(extremes))
+        metric = MetricScore(self.judge, records) if self.judge and is_whole else None
+        return Score(self._signal[: len(results)], np.array(noise), np.ravel(agrees), dead, metric)
 
 
 def noise_and_goal(
@@ -87,4 +109,4 @@ def noise_and_goal(
             f"tune.min_channel_sqnr_db: no output channel has the {MIN_CHANNEL_VALUES} non-zero values that its SQNR "
             "needs. Use more samples, or `min_sqnr_db`."
         )
-    return output_noise, Goal(keys, is_whole & (nonzero > 0), is_channel)
+    return output_noise, Goal(keys, is_whole & (nonzero > 0), is_channel, Channels(output_noise, references))

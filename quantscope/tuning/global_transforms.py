@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from quantscope.model import operators
 from quantscope.quant import LayerPlan, Plan
 from quantscope.quant.transforms.verify import TransformRefused
 from quantscope.tuning.goal import Gain
@@ -18,10 +19,13 @@ _OPTIONS: Mapping[str, tuple[Any, ...]] = {
     "calibration": ("mse", {"percentile": 99.99}, {"percentile": 99.999}, "minmax"),
     "weight_calibration": ("mse", "minmax"),
 }
+# With GPTQ, each of these means fitting all weights again.
+_REFITTING = ("equalize", "smooth", "weight_calibration")
 # Once the error has fallen this far, a setting that it may have drowned out is tried again.
 _RETRY_DB = 3.0
 # A few samples seldom show the rare ones that clip, which a large evaluation set has.
 _HEADROOM_DB = 3.0
+_WORTH_FITTING_DB = 0.3
 
 
 def describe(key: str, value: Any) -> str:
@@ -47,6 +51,8 @@ class GlobalTransforms:
         for key, values in _OPTIONS.items():
             if until_done and self._is_enough(point):
                 break
+            if point.scheme.weight_rounding == "gptq" and key in _REFITTING and key in self._tried_at:
+                continue
             earlier = self._tried_at.get(key)
             is_due = earlier is None or self._tuner.goal.gain(earlier.score, point.score).db >= _RETRY_DB
             if not is_due and (before_raising or key not in self._put_off):
@@ -62,9 +68,35 @@ class GlobalTransforms:
             self._tried_at[key] = point
         return point
 
+    def fit_weights(self, point: Point, before_raising: bool = False) -> Point:
+        """GPTQ is free on the device, but slow here, and any later change of the weights' grids repeats it.
+
+        So it comes after the other free settings, and only if exact weights would help.
+        """
+        tuner, change = self._tuner, SchemeChange("repair", "weight_rounding: gptq", {"weight_rounding": "gptq"})
+        earlier = self._tried_at.get("weight_rounding")
+        if point.scheme.weight_rounding or (earlier and tuner.goal.gain(earlier.score, point.score).db < _RETRY_DB):
+            return point
+        plan = tuner.plan(point.scheme)
+        exact = tuple(replace(one, constants={}) if one.layer.op in operators.WEIGHTED else one for one in plan.layers)
+        most = tuner.goal.gain(point.score, tuner.fold.score(replace(plan, layers=exact)))
+        if not most.is_measurable or most.db < _WORTH_FITTING_DB:
+            tuner.reject(f"{change.description} (not tried: exact weights gain {most.db:.1f} dB)", None)
+        elif before_raising and tuner.goal.is_small(most, point.score):
+            return point
+        elif tried := self._attempt(point, change):
+            if tried.gain.is_measurable:
+                tuner.rejected.pop(change.description, None)
+                return tried
+            tuner.reject(change.description, tried.gain)
+        self._tried_at["weight_rounding"] = point
+        return point
+
     def _is_enough(self, point: Point) -> bool:
         """The user's scheme is left alone if it will do. Once it is changed, more headroom costs nothing."""
         headroom = _HEADROOM_DB if point.previous else 0
+        if point.score.metric and not point.score.metric.is_proven:
+            return False
         return self._tuner.goal.excess_db(point.score, margin=True) <= -headroom and self._tuner.is_done(point)
 
     def _best_of(self, point: Point, key: str, values: tuple[Any, ...]) -> Point:
@@ -91,6 +123,9 @@ class GlobalTransforms:
         except TransformRefused:
             self._tuner.reject(f"{change.description} (it changes the fp32 function)", None)
             self._without_effect.add(change.description)
+            return None
+        if not self._tuner.affords(after, since=before):
+            self._tuner.reject(f"{change.description} (over the goal's size)", None)
             return None
         if after.hash == before.hash:
             self._without_effect.add(change.description)

@@ -7,6 +7,8 @@ import numpy as np
 
 from quantscope.config.root import TuneGoal
 from quantscope.core import EXACT_DB, Array
+from quantscope.tuning.channels import Channels
+from quantscope.tuning.metric_goal import MetricScore
 
 _RESAMPLES = 400
 # A sample with a non-finite output counts as this much noise for each unit of signal, so that sums stay ordered.
@@ -16,17 +18,26 @@ _LEAST_GAIN_DB = 0.1
 STANDARD_ERRORS = 1.28
 _WORTHWHILE_DB = 1.0
 _WORTHWHILE_SHARE = 0.1
-# How much noise to remove at a time while only agreement is missed.
-_AGREEMENT_STEP_DB = 3.0
+# How much noise to remove at a time while only agreement or a metric is missed, or a channel is dead.
+_STEP_DB = 3.0
+# A dead channel's noise is to fall to this share of its variance.
+_REVIVED = 0.1
+# A change that is made for another reason than the error may lose this much.
+_NEGLIGIBLE_LOSS_DB = 0.5
 
 
 @dataclass(frozen=True)
 class Score:
-    """A scheme's results: a row a sample, a column an `OutputNoise` entry. `agrees` is empty unless it is a goal."""
+    """A scheme's results: a row a sample, a column an `OutputNoise` entry. `agrees` is empty unless it is a goal.
+
+    `dead` marks entries. It and `metric` are known only for all of the samples.
+    """
 
     signal: Array
     noise: Array
     agrees: Array
+    dead: Array
+    metric: MetricScore | None = None
 
     @property
     def samples(self) -> int:
@@ -45,7 +56,7 @@ class Score:
         return np.where(np.isfinite(self.noise), self.noise, BROKEN_NOISE * self.signal.mean(axis=0))
 
     def first(self, count: int) -> "Score":
-        return Score(self.signal[:count], self.noise[:count], self.agrees[:count])
+        return Score(self.signal[:count], self.noise[:count], self.agrees[:count], self.dead)
 
     def relative_noise(self, resampled: bool = False) -> Array:
         """Noise over signal for each entry, pooled: one row, or one for each bootstrap resample. 0 without signal."""
@@ -80,6 +91,7 @@ class Goal:
     keys: TuneGoal
     is_output: Array
     is_channel: Array
+    channels: Channels
 
     @property
     def has_decibels(self) -> bool:
@@ -88,13 +100,20 @@ class Goal:
     @property
     def is_cost_only(self) -> bool:
         """Then the aim is the least error within the cost."""
-        return not self.has_decibels and self.keys.min_agreement is None
+        return not self.has_decibels and self.keys.min_agreement is None and self.keys.metric is None
+
+    @property
+    def is_size_only(self) -> bool:
+        """Then nothing asks for a wider layer."""
+        return self.is_cost_only and self.keys.max_cost is None
 
     @cached_property
     def _strictness(self) -> Array:
         strictness = np.zeros(len(self.is_output))
         if not self.has_decibels:
             strictness[self.is_output] = 1
+        if not self.has_decibels and self.keys.metric:  # it may hang on channels that the whole does not show
+            strictness[self.channels.is_quiet] = 1
         for entries, least in (
             (self.is_output, self.keys.min_sqnr_db),
             (self.is_channel, self.keys.min_channel_sqnr_db),
@@ -103,13 +122,18 @@ class Goal:
                 strictness[entries] = 10 ** (np.clip(least, -EXACT_DB, EXACT_DB + 1) / 10)
         return strictness
 
+    def _strictness_with(self, dead: Array) -> Array:
+        return np.asarray(np.maximum(self._strictness, dead * self.channels.power_over_variance / _REVIVED))
+
     def load_per_noise(self, score: Score) -> Array:
         """Turns noise that is summed over the score's samples into loads."""
         signal = score.signal.sum(axis=0)
-        return np.asarray(np.divide(self._strictness, signal, out=np.zeros_like(signal), where=signal > 0))
+        return np.asarray(
+            np.divide(self._strictness_with(score.dead), signal, out=np.zeros_like(signal), where=signal > 0)
+        )
 
     def loads(self, score: Score, resampled: bool = False) -> Array:
-        return np.asarray(score.relative_noise(resampled) * self._strictness)
+        return np.asarray(score.relative_noise(resampled) * self._strictness_with(score.dead))
 
     def weights(self, score: Score) -> Array:
         """Turns a noise vector into its share of the score's error. Entries count by how far they are from the goal."""
@@ -118,9 +142,11 @@ class Goal:
 
     def gain(self, before: Score, after: Score) -> Gain:
         """Paired on the same samples. The error is the loads' root sum of squares: the worst leads, and all count."""
+        strictness = self._strictness_with(before.dead | after.dead)
 
         def gains(resampled: bool) -> Array:
-            old, new = (to_db(np.linalg.norm(self.loads(score, resampled), axis=1)) for score in (before, after))
+            loads = (score.relative_noise(resampled) * strictness for score in (before, after))
+            old, new = (to_db(np.linalg.norm(one, axis=1)) for one in loads)
             return np.asarray(old - new)
 
         return Gain(float(gains(False)[0]), float(gains(True).std()))
@@ -130,13 +156,16 @@ class Goal:
         if self.is_cost_only or score.is_broken:
             return np.inf
         excess = -np.inf
-        if self.has_decibels:
+        if self.has_decibels or score.dead.any():
             excess = float(to_db(self.loads(score).max()))
             if margin:
                 excess += float(to_db(self.loads(score, resampled=True).max(axis=1)).std())
-        if self.keys.min_agreement is not None and (score.agreement or 0) < self.keys.min_agreement:
-            return max(excess, _AGREEMENT_STEP_DB)
-        return excess
+        disagrees = self.keys.min_agreement is not None and (score.agreement or 0) < self.keys.min_agreement
+        misses_metric = score.metric and (not score.metric.has_margin if margin else score.metric.missed)
+        return max(excess, _STEP_DB) if disagrees or misses_metric or score.dead.any() else excess
+
+    def is_clear_loss(self, gain: Gain) -> bool:
+        return -gain.db > _NEGLIGIBLE_LOSS_DB
 
     def is_small(self, gain: Gain, before: Score) -> bool:
         """Beside what is missing. Such a change may only soften a fault that a wider layer removes, and then harm."""
@@ -144,6 +173,9 @@ class Goal:
 
     def affords(self, cost: float) -> bool:
         return self.keys.max_cost is None or cost <= self.keys.max_cost * (1 + 1e-9)
+
+    def has_room(self, weight_bytes: int) -> bool:
+        return self.keys.max_weight_bytes is None or weight_bytes <= self.keys.max_weight_bytes
 
     def sqnr_db(self, score: Score) -> float | None:
         return _worst_db(score, self.is_output)
@@ -167,11 +199,19 @@ class Goal:
             ("min_channel_sqnr_db", self.channel_sqnr_db(score), ".2f"),
             ("min_agreement", score.agreement, ".4f"),
         )
-        return [
+        missed = [
             f"{key} is {least:g}, and the best found has {'no figure' if value is None else format(value, form)}"
             for key, value, form in figures
             if (least := getattr(self.keys, key)) is not None and (value is None or value < least)
         ]
+        if score.metric:
+            own, baseline = ("no figure" if one is None else f"{one:.4g}" for one in score.metric.figures)
+            missed += [
+                f"{key} is {getattr(self.keys, key):g}, and the best found has {self.keys.metric} {own}, against the "
+                f"baseline's {baseline}"
+                for key in score.metric.missed
+            ]
+        return missed + ([self.channels.describe(score.dead)] if score.dead.any() else [])
 
 
 def to_db(power: Array | float) -> Array:

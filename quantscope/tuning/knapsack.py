@@ -7,14 +7,17 @@ raises a set of layers, and moves overlap: a layer that is raised to read one te
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from quantscope.core import Array, Precision
+from quantscope.core.formats import INT4, INT8
+from quantscope.model import operators
 from quantscope.quant import Plan
-from quantscope.quant.cost import all_int8_cost, relative_cost
-from quantscope.tuning.sources import CodeReaders, NoiseSource
+from quantscope.quant.cost import relative_cost, weight_bytes
+from quantscope.tuning.costs import CostModel
+from quantscope.tuning.sources import NoiseSource
 
 # Each rule counts as this much cost when moves are compared, so that few rules win over many.
 _RULE_COST = 0.0005
@@ -28,6 +31,7 @@ class Move:
     raised: Mapping[str, Precision]
     removes: tuple[NoiseSource, ...]
     cost: float
+    weight_bytes: float
 
 
 class Knapsack:
@@ -35,24 +39,31 @@ class Knapsack:
 
     def __init__(self, plan: Plan, loads: Mapping[NoiseSource, Array]) -> None:
         self._plan = plan
-        self._flow = CodeReaders(plan)
+        self._costs = CostModel(plan)
         self._loads = loads
-        self._unit = all_int8_cost(plan.network)
-        self._start = {planned.layer.name: planned.precision for planned in plan.layers}
-        offered = map(Precision.named, plan.target.tune_precisions)
-        self._ladder = sorted(offered, key=lambda one: (one.weights.bits * one.activations.bits, not one.is_integer))
+        self._start = self._costs.levels
         self._needs = {source: self._wide_layers(source) for source in loads}
         self._involving: dict[str, list[NoiseSource]] = defaultdict(list)
         for source, needs in self._needs.items():
             for layer in needs:
                 self._involving[layer].append(source)
-        self._elements: dict[str, int] = defaultdict(int)
-        for tensor in plan.encodings:
-            self._elements[self._flow.owner(tensor)] += math.prod(plan.network.shapes[tensor])
 
-    def solve(self, limit: float, max_cost: float | None) -> list[Move]:
+    def between_products(self) -> list[Move]:
+        """Every move that leaves all products as narrow as they are. Their outputs come last, as a wide one's input
+        must be narrow, and sums and norms matter more."""
+        levels, moves = dict(self._start), []
+        outputs = (source for source in self._loads if source.tensor)
+        for source in sorted(outputs, key=lambda one: one.probe.planned.layer.op in operators.WEIGHTED):
+            move = self._move(source, levels)
+            if move and not move.weight_bytes and not self._costs.added_to_products(levels, move.raised):
+                moves.append(move)
+                levels |= move.raised
+        return moves
+
+    def solve(self, limit: float, max_cost: float | None, max_bytes: int | None) -> list[Move]:
         """Moves that bring every load down to `limit`, or as near as they can, best gain per cost first."""
         budget = math.inf if max_cost is None else max_cost - relative_cost(self._plan) + 1e-12
+        room = math.inf if max_bytes is None else max(max_bytes - weight_bytes(self._plan), 0)
         levels, remaining = dict(self._start), self._remaining([])
         pending = {source for source, load in self._loads.items() if load.any()}
         options: dict[NoiseSource, tuple[Move, Array] | None] = {}
@@ -68,13 +79,14 @@ class Knapsack:
                 move = self._move(source, levels)
                 options[source] = (move, self._removed(move)) if move else None
             ordered = (options[source] for source in self._loads if source in pending)
-            best = max((one for one in ordered if one and one[0].cost <= budget), key=value, default=None)
+            affordable = (one for one in ordered if one and one[0].cost <= budget and one[0].weight_bytes <= room)
+            best = max(affordable, key=value, default=None)
             if best is None or value(best) <= 0:
                 break
             move = best[0]
             chosen.append(move.source)
             levels |= move.raised
-            budget -= move.cost
+            budget, room = budget - move.cost, room - move.weight_bytes
             pending -= set(move.removes)
             remaining = sum((self._loads[one] for one in self._loads if one in pending), np.zeros_like(remaining))
             options = {source: one for source, one in options.items() if not self._is_near(source, move)}
@@ -117,8 +129,8 @@ class Knapsack:
         """None if the noise is gone already, or if the target offers no precision that removes it."""
         raised = {}
         for layer, of_weights in self._needs[source].items():
-            if not _is_wide(levels[layer], of_weights):
-                wider = (one for one in self._ladder if _is_wide(one, of_weights) and _covers(one, levels[layer]))
+            if not self._is_wide(layer, levels[layer], of_weights):
+                wider = (one for one in self._ladder(levels[layer]) if self._is_wide(layer, one, of_weights))
                 if (precision := next(wider, None)) is None:
                     return None
                 raised[layer] = precision
@@ -127,40 +139,31 @@ class Knapsack:
         after = {**levels, **raised}
         touched = dict.fromkeys(other for layer in raised for other in self._involving[layer])
         removes = tuple(one for one in touched if self._is_gone(one, after) and not self._is_gone(one, levels))
-        extra = sum(self._cost(layer, after) - self._cost(layer, levels) for layer in self._with_readers(raised))
-        return Move(source, raised, removes, extra / self._unit)
+        return Move(source, raised, removes, self._costs.added(levels, raised), self._costs.added_bytes(levels, raised))
 
     def _is_gone(self, source: NoiseSource, levels: Mapping[str, Precision]) -> bool:
-        return all(_is_wide(levels[layer], of_weights) for layer, of_weights in self._needs[source].items())
-
-    def _with_readers(self, layers: Mapping[str, object]) -> set[str]:
-        tensors = (name for layer in layers for name in self._plan.by_name[layer].outputs)
-        return {*layers, *(reader.layer.name for name in tensors for reader, _ in self._flow.reads[name])}
+        return all(self._is_wide(layer, levels[layer], of_weights) for layer, of_weights in self._needs[source].items())
 
     def _is_near(self, source: NoiseSource, move: Move) -> bool:
         """Whether `move` can change the cost or the effect of the move for `source`."""
-        nearby = self._with_readers(move.raised)
+        nearby = self._costs.with_readers(move.raised)
         nearby |= {layer for raised in move.raised for one in self._involving[raised] for layer in self._needs[one]}
-        return not nearby.isdisjoint(self._with_readers(self._needs[source]))
+        return not nearby.isdisjoint(self._costs.with_readers(self._needs[source]))
 
-    def _cost(self, name: str, levels: Mapping[str, Precision]) -> int:
-        """As `quant.cost.layer_cost`, with the traffic of the layers that pass its codes on."""
-        layer, precision = self._plan.by_name[name].layer, levels[name]
-        cost = self._elements[name] * precision.activations.bits * 8
-        if layer.is_opaque or not (macs := self._plan.network.macs(layer)):
-            return cost
+    def _is_wide(self, layer: str, precision: Precision, of_weights: bool) -> bool:
+        """For 4-bit weights, 8 bits are wide."""
+        if not of_weights:
+            return not precision.activations.is_narrow
+        return precision.weights.bits > min(self._start[layer].weights.bits, INT8.bits)
 
-        def bits(operand: str) -> int:
-            if operand not in self._flow.origin:
-                return precision.weights.bits
-            held = levels[self._flow.owner(operand)].activations.bits
-            return min(held, precision.activations.bits) if precision.is_integer else precision.activations.bits
-
-        return cost + macs * math.prod(map(bits, layer.nodes[0].inputs[:2]))
-
-
-def _is_wide(precision: Precision, of_weights: bool) -> bool:
-    return not (precision.weights if of_weights else precision.activations).is_narrow
+    def _ladder(self, current: Precision) -> list[Precision]:
+        """The precisions that are no narrower, cheapest first. 4-bit weights stay beside any integer activations."""
+        target = self._plan.target
+        offered = [Precision.named(name) for name in target.tune_precisions]
+        kept = (replace(one, weights=INT4) for one in offered if one.is_integer)
+        wider = (one for one in (*offered, *kept) if _covers(one, current))
+        usable = (one for one in wider if one in offered or one.name in target.precisions)
+        return sorted(usable, key=lambda one: (one.weights.bits * one.activations.bits, not one.is_integer))
 
 
 def _covers(wider: Precision, current: Precision) -> bool:

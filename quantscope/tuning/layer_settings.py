@@ -61,28 +61,32 @@ def improve_layers(tuner: Tuner, survey: Survey, point: Point, given: Scheme, be
     """`given` is the user's scheme. What its rules set for a layer is left as it is."""
     weights = tuner.goal.weights(point.score)
     parts = _noisiest(survey.measure(point, share_to_remain=1), weights, tuner.settings(given))
+    if point.scheme.weight_rounding == "gptq":  # each other grid would mean fitting the weights again
+        parts = [part for part in parts if part.is_output]
     options = _options(tuner, survey, point.scheme, parts)
     probes = list(dict.fromkeys(probe for choices in options.values() for one in choices for probe in one.probes))
     counts = doubling(_FIRST_SAMPLES, _MOST_SAMPLES)
     probe_runner = survey.probe_runner(tuner.plan(point.scheme))
     estimates = probe_runner.race(probes, survey.strata(point), counts, partial(_contenders, options, weights))
 
-    rules, reasons = [], []
+    found = []
     settings = tuner.settings(point.scheme)
     for part, (current, *others) in options.items():
         savings = {other: _saving(current, other, estimates, weights) for other in others}
         sure = [one for one, (mean, error) in savings.items() if mean >= max(_LEAST_SAVING, STANDARD_ERRORS * error)]
         if best := max(sure, key=lambda one: savings[one][0], default=None):
-            rules.append({"match": part.layer, **_differences(best.settings, settings[part.layer])})
+            rule = {"match": part.layer, **_differences(best.settings, settings[part.layer])}
             before, after = (survey.alone_db(point, one.estimate(estimates)) for one in (current, best))
-            reasons.append(f"its {'output' if part.is_output else 'weights'} alone: {before:.1f} -> {after:.1f} dB")
-    if not rules:
+            reason = f"its {'output' if part.is_output else 'weights'} alone: {before:.1f} -> {after:.1f} dB"
+            found.append((savings[best][0], rule, reason))
+    if not found:
         return point
-    change = SchemeChange(
-        "repair", f"{len(rules)} free setting(s) for single layers", {"layers": rules}, tuple(reasons)
-    )
+    # The best come first, since the last are dropped if there are too many rules.
+    _, rules, reasons = zip(*sorted(found, key=lambda one: -one[0]), strict=True)
+    change = SchemeChange("repair", f"{len(rules)} free setting(s) for single layers", {"layers": list(rules)}, reasons)
     tried = tuner.attempt(point, change)
-    if tried.gain.is_measurable and not (before_raising and tuner.goal.is_small(tried.gain, point.score)):
+    has_room = tuner.goal.has_room(tried.figures.weight_bytes or 0)
+    if has_room and tried.gain.is_measurable and not (before_raising and tuner.goal.is_small(tried.gain, point.score)):
         return tried
     tuner.reject(change.description, tried.gain)
     return point

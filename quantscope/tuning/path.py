@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from tqdm import tqdm
 
-from quantscope.config.scheme import Scheme
+from quantscope.config.scheme import Rule, Scheme
 from quantscope.core import printable
 from quantscope.quant import LayerSettings, Plan, cost
 from quantscope.results.tuning import Figures, Rejected
@@ -24,11 +24,18 @@ class SchemeChange:
     `reasons` has one entry for each rule under their `layers`. `remark` follows the description and the gain.
     """
 
-    kind: Literal["start", "repair", "precision"]
+    kind: Literal["start", "fix", "size", "repair", "precision", "rules"]
     description: str
     settings: Mapping[str, Any]
     reasons: tuple[str, ...] = ()
     remark: str = ""
+
+    def applied_to(self, point: "Point") -> Scheme:
+        """`rules` replace all that the search has added."""
+        scheme = point.scheme
+        if self.kind == "rules":
+            scheme = scheme.model_copy(update={"layers": point.trail[0].scheme.layers})
+        return scheme.merged(self.settings)
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,10 +48,21 @@ class Point:
     score: Score
     figures: Figures
     gain: Gain
+    plan_hash: str
 
     @property
     def trail(self) -> list["Point"]:
         return [*(self.previous.trail if self.previous else ()), self]
+
+    @property
+    def reasons(self) -> dict[Rule, tuple["Point", str]]:
+        """For each rule that the search added, in the scheme's order: its step, and why it is there."""
+        reasons = {
+            Rule.model_validate(rule): (step, reason)
+            for step in self.trail
+            for rule, reason in zip(step.change.settings.get("layers", ()), step.change.reasons, strict=True)
+        }
+        return {rule: reasons[rule] for rule in self.scheme.layers if rule in reasons}
 
 
 class Tuner:
@@ -64,7 +82,7 @@ class Tuner:
         self.progress = progress
         self.rejected: dict[str, Rejected] = {}
         self._check = check
-        self._confirmed: dict[Point, Score] = {}
+        self._confirmed: dict[str, Score] = {}
         self._latest: dict[str, Plan] = {}
 
     def plan(self, scheme: Scheme) -> Plan:
@@ -78,30 +96,40 @@ class Tuner:
         plan = self.plan(scheme)
         score = self.fold.score(plan, self._label("the scheme as given"))
         change = SchemeChange("start", "the scheme as given", {})
-        return self._announced(Point(None, change, scheme, score, self.figures(plan, score), Gain(0, 0)))
+        return self._announced(Point(None, change, scheme, score, self.figures(plan, score), Gain(0, 0), plan.hash))
 
     def attempt(self, point: Point, change: SchemeChange, may_give_up: bool = False) -> Point:
-        scheme = point.scheme.merged(change.settings)
+        scheme = change.applied_to(point)
         plan = self.plan(scheme)
 
         def gain(score: Score) -> Gain:
             return self.goal.gain(point.score.first(score.samples), score)
 
         is_hopeless = (lambda score: gain(score).is_hopeless) if may_give_up else None
-        score = self.fold.score(plan, self._label(change.description), is_hopeless)
-        return self._announced(Point(point, change, scheme, score, self.figures(plan, score), gain(score)))
+        is_same = plan.hash == point.plan_hash
+        score = point.score if is_same else self.fold.score(plan, self._label(change.description), is_hopeless)
+        return self._announced(Point(point, change, scheme, score, self.figures(plan, score), gain(score), plan.hash))
+
+    def affords(self, plan: Plan, since: Plan) -> bool:
+        """Whether a change keeps the limits on cost and size, or at least takes the plan no further past them."""
+        (old_cost, old_size), (new_cost, new_size) = (
+            (cost.relative_cost(one), cost.weight_bytes(one)) for one in (since, plan)
+        )
+        has_room = new_size <= old_size or self.goal.has_room(new_size)
+        return has_room and (new_cost <= old_cost or self.goal.affords(new_cost))
 
     def reject(self, description: str, gain: Gain | None) -> None:
         self.rejected[description] = Rejected(description=description, gain_db=gain.db if gain else None)
 
     def confirmed(self, point: Point) -> Score:
         """Its score on the other samples, in the scheme's own engine."""
-        if point not in self._confirmed:
-            score = self._confirmed[point] = self._check.score(
-                self._check.plan(point.scheme), self._label("confirming")
-            )
-            self._say("on the other samples", self.goal.sqnr_db(score))
-        return self._confirmed[point]
+        if (key := point.scheme.model_dump_json()) not in self._confirmed:
+            plan = self._check.plan(point.scheme)
+            if plan.hash not in self._confirmed:
+                score = self._confirmed[plan.hash] = self._check.score(plan, self._label("confirming"))
+                self._say("on the other samples", score)
+            self._confirmed[key] = self._confirmed[plan.hash]
+        return self._confirmed[key]
 
     def overflows(self, plan: Plan) -> Mapping[str, int]:
         """By layer, in the scheme's own engine, on both sets of samples. The search's simulation has none."""
@@ -125,6 +153,9 @@ class Tuner:
             sqnr_db_interval=self.goal.sqnr_interval(score),
             worst_channel_sqnr_db=self.goal.channel_sqnr_db(score),
             agreement=score.agreement,
+            metric=score.metric.figures[0] if score.metric else None,
+            weight_bytes=cost.weight_bytes(plan),
+            dead_channels=int(score.dead[len(self.fold.output_noise.tensors) :].sum()),
             samples=score.samples,
         )
 
@@ -132,10 +163,13 @@ class Tuner:
         return printable(text) if self.progress else None
 
     def _announced(self, point: Point) -> Point:
-        self._say(f"tried {point.change.description}", point.figures.sqnr_db, f" on {point.score.samples} samples")
+        self._say(f"tried {point.change.description}", point.score, f" at cost {point.figures.cost:.3f}")
         return point
 
-    def _say(self, what: str, sqnr_db: float | None, rest: str = "") -> None:
+    def _say(self, what: str, score: Score, rest: str = "") -> None:
         if self.progress:
-            figure = "not finite" if sqnr_db is None else f"{sqnr_db:.1f} dB"
+            figure = "not finite" if (sqnr_db := self.goal.sqnr_db(score)) is None else f"{sqnr_db:.1f} dB"
+            if score.metric and (value := score.metric.figures[0]) is not None:
+                figure += f", {self.goal.keys.metric} {value:.4g}"
+            figure += f"{', dead channels' if score.dead.any() else ''} on {score.samples} samples"
             tqdm.write(printable(f"{what}: {figure}{rest}"), file=sys.stderr)

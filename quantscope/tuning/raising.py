@@ -19,6 +19,29 @@ _MOST_SOLUTIONS = 6
 _LEAST_AIM_DB = 0.5
 # Raising that costs less than this is as good as free.
 NEGLIGIBLE_COST = 0.005
+# So many moves are taken unmeasured if together they cost no more than this. Fewer are quickly surveyed.
+_MANY_MOVES, _NEARLY_FREE = 20, 0.015
+
+
+def raise_between_products(tuner: Tuner, survey: Survey, point: Point) -> Point:
+    """One step for all tensors that can be widened without widening a product, where that is nearly free.
+
+    So it is in a transformer, whose sums and norms hold the outliers. It spares a survey of the sources.
+    """
+    plan = tuner.plan(point.scheme)
+    sources = survey.sources(plan, tuner.settings(point.scheme))
+    moves = Knapsack(plan, dict.fromkeys(sources, np.zeros(0))).between_products()
+    if len(moves) < _MANY_MOVES or sum(move.cost for move in moves) > _NEARLY_FREE:
+        return point
+    tried = tuner.attempt(point, _change(tuner, point, moves, None))
+    if _is_affordable(tuner, tried) and tried.gain.is_measurable and not tuner.goal.is_small(tried.gain, point.score):
+        return tried
+    tuner.reject(tried.change.description, tried.gain)
+    return point
+
+
+def _is_affordable(tuner: Tuner, point: Point) -> bool:
+    return tuner.goal.affords(point.figures.cost) and tuner.goal.has_room(point.figures.weight_bytes or 0)
 
 
 def raise_layers(tuner: Tuner, survey: Survey, point: Point, adjust: Callable[[Point], Point]) -> Point:
@@ -35,7 +58,7 @@ def raise_layers(tuner: Tuner, survey: Survey, point: Point, adjust: Callable[[P
         loads = _loads(tuner, survey, point, measured)
         knapsack = Knapsack(tuner.plan(point.scheme), loads)
         limit = float(tuner.goal.loads(point.score).max()) * share_to_remain
-        moves = knapsack.solve(limit, tuner.goal.keys.max_cost)
+        moves = knapsack.solve(limit, tuner.goal.keys.max_cost, tuner.goal.keys.max_weight_bytes)
         cheap = list(takewhile(lambda move: move.cost < NEGLIGIBLE_COST, moves))
         if pauses := may_adjust and 0 < len(cheap) < len(moves):
             moves, may_adjust = cheap, False
@@ -43,7 +66,7 @@ def raise_layers(tuner: Tuner, survey: Survey, point: Point, adjust: Callable[[P
         taken = too_few = 0
         for end in _step_ends(len(moves)):
             tried = _shortest(tuner, point, moves[taken:end], too_few - taken, alone)
-            if not tuner.goal.affords(tried.figures.cost):
+            if not _is_affordable(tuner, tried):
                 return best
             too_few = end
             # Errors can cancel, so some moves help only together. They make one step.
@@ -96,7 +119,12 @@ def _shortest(
     return found
 
 
-def _change(tuner: Tuner, point: Point, moves: Sequence[Move], alone: Mapping[NoiseSource, float]) -> SchemeChange:
+def _change(
+    tuner: Tuner, point: Point, moves: Sequence[Move], alone: Mapping[NoiseSource, float] | None
+) -> SchemeChange:
+    def figure(source: NoiseSource) -> str:
+        return "between products" if alone is None else f"alone: {alone[source]:.1f} dB"
+
     settings = tuner.settings(point.scheme)
     rules: dict[str, dict[str, Any]] = {}
     reasons: dict[str, str] = {}
@@ -104,15 +132,15 @@ def _change(tuner: Tuner, point: Point, moves: Sequence[Move], alone: Mapping[No
         source = move.source
         for layer, precision in move.raised.items():
             rules.setdefault(layer, {"match": layer})["precision"] = precision.name
-            own = f"its {source.description} alone: {alone[source]:.1f} dB"
-            reasons[layer] = own if layer == source.layer else f"reads {source.layer}, alone: {alone[source]:.1f} dB"
+            own = f"its {source.description} {figure(source)}"
+            reasons[layer] = own if layer == source.layer else f"reads {source.layer}, {figure(source)}"
         for removed in move.removes:
             current = settings[removed.layer]
             # A percentile would clip as much at 16 bits as at 8. `mse` suits both, and so the private copies too.
             clips = current.calibration.method not in ("minmax", "mse") and current.range is None
             if removed.tensor and clips:
                 rules.setdefault(removed.layer, {"match": removed.layer})["calibration"] = "mse"
-                reasons.setdefault(removed.layer, f"its output alone: {alone[removed]:.1f} dB")
+                reasons.setdefault(removed.layer, f"its output {figure(removed)}")
     count = sum("precision" in rule for rule in rules.values())
     whys = tuple(reasons[name] for name in rules)
     return SchemeChange("precision", f"{count} layer(s) raised", {"layers": list(rules.values())}, whys)

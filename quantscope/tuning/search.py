@@ -1,23 +1,25 @@
-"""A whole search (free settings on the scheme, then on single layers, then precision), and its record."""
+"""A whole search: the findings' fixes, lower weights, free settings, then precision, and then fewer rules."""
 
-from quantscope.config.root import TuneGoal
-from quantscope.config.scheme import Scheme
-from quantscope.core import InputError, Precision, quoted
-from quantscope.quant import Plan
+from quantscope.core import InputError, Precision
 from quantscope.quant.cost import relative_cost
 from quantscope.results import Tuning
-from quantscope.results.tuning import TuningStep
-from quantscope.sensitivity.output_noise import substitution_warnings
-from quantscope.tuning.config_text import scheme_keys
+from quantscope.tuning.condensing import condense
+from quantscope.tuning.faults import apply_fixes
 from quantscope.tuning.global_transforms import GlobalTransforms
 from quantscope.tuning.layer_settings import improve_layers
+from quantscope.tuning.lowering import lower_layers
 from quantscope.tuning.path import Point, Tuner
-from quantscope.tuning.raising import NEGLIGIBLE_COST, raise_layers
+from quantscope.tuning.raising import NEGLIGIBLE_COST, raise_between_products, raise_layers
 from quantscope.tuning.sources import Survey
+from quantscope.tuning.summary import summarize
 from quantscope.tuning.task import TuningTask, open_tuner
 
-_FEW_SAMPLES = 30
-_NOTABLE_LOSS_DB = 3.0
+# Findings cost many runs, and the faults that they are for show on few samples.
+_FIRST_DIAGNOSED, _LAST_DIAGNOSED = 16, 64
+# One fault can hide another.
+_MOST_ROUNDS = 3
+# Settings for single layers gain a dB or two, and take longest to find.
+_REACH_OF_LAYER_SETTINGS_DB = 6.0
 
 
 def tune(task: TuningTask, engine: str) -> tuple[Tuning, list[Point]]:
@@ -28,30 +30,54 @@ def tune(task: TuningTask, engine: str) -> tuple[Tuning, list[Point]]:
         raise InputError(
             f"schemes.{task.name} has {has}, and `tune` chooses integer settings. Start from `precision: int8`."
         )
-    tuner, method = open_tuner(task)
-    if not tuner.goal.affords(cost := relative_cost(tuner.plan(task.scheme))):
-        raise InputError(
-            f"schemes.{task.name} costs {cost:.3f}, more than tune.max_cost, and `tune` never lowers a precision. "
-            "Start from `precision: int8`, which costs 1, or raise max_cost."
-        )
-    point = search(tuner, task.scheme)
-    return _summarize(task, tuner, point, method, engine), point.trail
-
-
-def search(tuner: Tuner, scheme: Scheme) -> Point:
-    """Free changes go on until the goal is met with a margin. Cost is spent only if the goal itself is missed."""
+    tuner, halves = open_tuner(task)
+    if task.goal.max_weight_bytes is None:
+        _require_cost(task, relative_cost(tuner.plan(task.scheme)))
     transforms, survey = GlobalTransforms(tuner), Survey(tuner)
+    point = tuner.start(task.scheme)
+    errors = task.errors(task.scheme, halves.searched.take(_FIRST_DIAGNOSED), False)
+    point = apply_fixes(tuner, point, errors, only_cheap=True)
+    for remaining in reversed(range(_MOST_ROUNDS)):
+        point = lower_layers(tuner, survey, point)
+        _require_cost(task, point.figures.cost)
+        point = condense(tuner, _search(tuner, transforms, survey, point))
+        errors = task.errors(point.scheme, halves.both.take(_LAST_DIAGNOSED), True)
+        if not remaining or (fixed := apply_fixes(tuner, point, errors, only_cheap=False)) is point:
+            break
+        point = fixed
+    return summarize(task, tuner, point, errors, halves.method, engine), point.trail
+
+
+def _require_cost(task: TuningTask, cost: float) -> None:
+    if task.goal.max_cost is not None and cost > task.goal.max_cost * (1 + 1e-9):
+        raise InputError(
+            f"schemes.{task.name} costs {cost:.3f}, more than tune.max_cost, and `tune` never lowers a precision "
+            "to save cost. Start from `precision: int8`, which costs 1, or raise max_cost."
+        )
+
+
+def _search(tuner: Tuner, transforms: GlobalTransforms, survey: Survey, point: Point) -> Point:
+    """Free changes go on until the goal is met with a margin. Cost is spent only if the goal itself is missed."""
+    given = point.trail[0].scheme
+
+    def settle_layers(point: Point, before_raising: bool = False) -> Point:
+        is_far = tuner.goal.excess_db(point.score, margin=False) > _REACH_OF_LAYER_SETTINGS_DB
+        if not (before_raising and is_far and not tuner.goal.is_cost_only):
+            point = improve_layers(tuner, survey, point, given, before_raising)
+        return point if tuner.is_done(point) else transforms.fit_weights(point, before_raising)
 
     def adjust(point: Point) -> Point:
-        point = improve_layers(tuner, survey, point, scheme, before_raising=False)
-        return transforms.improve(point)
+        point = transforms.improve(point)
+        return point if tuner.is_done(point) else settle_layers(point)
 
-    point = tuner.start(scheme)
-    may_raise = tuner.goal.affords(point.figures.cost * (1 + 1e-6))
+    may_raise = tuner.goal.affords(point.figures.cost * (1 + 1e-6)) and not tuner.goal.is_size_only
     for _ in range(2):
         point = transforms.improve(point, before_raising=may_raise)
+    must_raise = may_raise and not tuner.is_done(point, margin=False)
+    if must_raise and (raised := raise_between_products(tuner, survey, point)) is not point:
+        point = transforms.improve(raised, before_raising=True)
     if not tuner.is_done(point):
-        point = improve_layers(tuner, survey, point, scheme, before_raising=may_raise)
+        point = settle_layers(point, before_raising=may_raise)
     if may_raise and not tuner.is_done(point, margin=False):
         raised = raise_layers(tuner, survey, point, adjust)
         if tuner.is_done(raised) and raised.figures.cost < point.figures.cost + NEGLIGIBLE_COST:
@@ -59,9 +85,7 @@ def search(tuner: Tuner, scheme: Scheme) -> Point:
         improved = transforms.improve(raised, until_done=False)
         point = raised if improved is raised else _with_fewer_raised(tuner, raised, improved)
     # A last round reaches the layers that are the noisiest now.
-    if tuner.is_done(point, margin=False):
-        return point
-    return improve_layers(tuner, survey, point, scheme, before_raising=False)
+    return point if tuner.is_done(point, margin=False) else settle_layers(point)
 
 
 def _with_fewer_raised(tuner: Tuner, raised: Point, improved: Point) -> Point:
@@ -76,63 +100,3 @@ def _with_fewer_raised(tuner: Tuner, raised: Point, improved: Point) -> Point:
             break
         best = candidate
     return best
-
-
-def _summarize(task: TuningTask, tuner: Tuner, point: Point, method: str, engine: str) -> Tuning:
-    """The confirmed figures, the curve, and how far they can be trusted."""
-    trail, score = point.trail, tuner.confirmed(point)
-    start, plan = task.final_plans(point.scheme)
-    shortfalls = tuner.goal.shortfalls(score)
-    shortfalls = shortfalls or [f"on the search's samples, {text}" for text in tuner.goal.shortfalls(point.score)]
-    if engine != "onnxruntime" and (overflows := tuner.overflows(plan)):
-        shortfalls.append(
-            f"in {engine} the accumulator overflows in {quoted(list(overflows))}, which the search cannot see: "
-            "run `eval` for the fix, and tune from there"
-        )
-    curve = [
-        TuningStep(
-            kind=step.change.kind,
-            description=step.change.description + step.change.remark,
-            settings=dict(step.change.settings),
-            gain_db=step.gain.db if step.previous else None,
-            figures=step.figures,
-        )
-        for step in trail
-    ]
-    warnings = [*substitution_warnings(task.loaded.network), *task.loaded.warnings, *task.splits.warnings, *plan.notes]
-    if task.splits.tune is None:
-        warnings += _final_ranges_warnings(tuner, point, plan)
-    return Tuning(
-        scheme=task.name,
-        start_plan_hash=start.hash,
-        tuned_plan_hash=plan.hash,
-        goal=tuner.goal.keys,
-        met=not shortfalls,
-        shortfalls=shortfalls,
-        engine=engine,
-        result=tuner.figures(plan, score),
-        method=method,
-        curve=curve,
-        rejected=list(tuner.rejected.values()),
-        tuned_scheme=scheme_keys(point.scheme),
-        warnings=[*warnings, *_sample_warnings(tuner.goal.keys, score.samples)],
-    )
-
-
-def _final_ranges_warnings(tuner: Tuner, point: Point, plan: Plan) -> list[str]:
-    """The final plan has other ranges than the two that were scored. It should do well on samples that set them."""
-    loss = -tuner.goal.gain(point.score, tuner.fold.score(plan)).db
-    if loss < _NOTABLE_LOSS_DB:
-        return []
-    return [
-        f"With ranges from all calibration samples, as in `eval`, the search's samples are {loss:.1f} dB worse. "
-        "The result depends on which samples calibrate: give data.tune samples of its own, and tune again."
-    ]
-
-
-def _sample_warnings(goal: TuneGoal, samples: int) -> list[str]:
-    if samples < _FEW_SAMPLES:
-        return [f"The result is from only {samples} sample(s), so it is rough. Add calibration samples, or data.tune."]
-    if goal.min_agreement is not None and samples * (1 - goal.min_agreement) < 3:
-        return [f"{samples} samples are too few to show an agreement of {goal.min_agreement:g}. Check it with `eval`."]
-    return []

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import islice
+from dataclasses import dataclass, replace
+from itertools import islice, zip_longest
 
 from quantscope.compare.loaded_model import LoadedModel
 from quantscope.config.decoders import Postprocess
@@ -12,17 +11,21 @@ from quantscope.config.root import TuneGoal
 from quantscope.config.scheme import Scheme
 from quantscope.core import InputError, Sample
 from quantscope.data import Dataset, Splits
-from quantscope.data.sampling import content_hash
+from quantscope.data.sampling import Sampling, content_hash
 from quantscope.engines.base import Engine
 from quantscope.engines.onnxruntime import OnnxRuntimeEngine
 from quantscope.metrics import Scorer
 from quantscope.model import PreparedSamples
-from quantscope.quant import Plan, ResolvedScheme, SchemePlanner, plan_schemes
+from quantscope.quant import Plan, ResolvedScheme, SchemePlanner
+from quantscope.results import Finding
 from quantscope.runtime.shards import map_samples
 from quantscope.sensitivity.output_noise import judged_tensors
 from quantscope.targets.profile import Target
+from quantscope.tuning.channels import Channels
 from quantscope.tuning.folds import AgreementScore, Fold, Tensors, noise_and_goal
+from quantscope.tuning.metric_goal import MetricJudge
 from quantscope.tuning.path import Tuner
+from quantscope.tuning.self_labels import SelfLabelled
 
 # The search and the confirmation each score on at most this many samples, which are held in memory.
 _MOST_SCORED = 128
@@ -32,7 +35,9 @@ _MOST_SCORED = 128
 class TuningTask:
     """A scheme to tune, with its goal, model and data.
 
-    `calibration` is `splits.calibration`, prepared. `open_engine` opens the scheme's own engine, which confirms.
+    `open_engine` opens the scheme's own engine, which confirms.
+    `whole_planner` calibrates on all calibration samples, as `eval` does. `errors` gives the error findings that `eval`
+    would have on some samples: in the scheme's own engine, or else simulated. `metric` is the goal's, for a scorer.
     """
 
     name: str
@@ -41,7 +46,10 @@ class TuningTask:
     loaded: LoadedModel
     target: Target
     splits: Splits
-    calibration: Sequence[Sample]
+    whole_planner: Callable[[Scheme], Plan]
+    errors: Callable[[Scheme, Dataset, bool], list[Finding]]
+    metric: str | None
+    seed: int
     postprocess: Postprocess | None
     resolve: Callable[[Scheme], ResolvedScheme]
     open_engine: Callable[[Plan], Engine]
@@ -54,22 +62,23 @@ class TuningTask:
         planner = SchemePlanner(self.loaded.network, self.target, samples, self.progress)
         return lambda scheme: planner.plan(self.resolve(scheme))
 
-    @cached_property
-    def whole_planner(self) -> Callable[[Scheme], Plan]:
-        """Calibrates on all calibration samples, as the search itself does if there is `data.tune`."""
-        return self.planner(self.calibration)
 
-    def final_plans(self, tuned: Scheme) -> tuple[Plan, Plan]:
-        """The plans that `eval` makes of the scheme as given and as tuned."""
-        if self.splits.tune:
-            return self.whole_planner(self.scheme), self.whole_planner(tuned)
-        schemes = {"start": self.resolve(self.scheme), "tuned": self.resolve(tuned)}
-        plans = plan_schemes(self.loaded.network, self.target, schemes, self.calibration, self.progress)
-        return plans["start"], plans["tuned"]
+@dataclass(frozen=True)
+class Halves:
+    """The samples that the search chooses on, those that confirm its result, and the `method` in words."""
+
+    searched: Dataset
+    confirming: Dataset
+    method: str
+
+    @property
+    def both(self) -> Dataset:
+        """In turns, so that any front part has some of each."""
+        turns = zip_longest(self.confirming.indices, self.searched.indices)
+        return replace(self.searched, indices=tuple(index for pair in turns for index in pair if index is not None))
 
 
-def open_tuner(task: TuningTask) -> tuple[Tuner, str]:
-    """The tuner, and its method in words: it searches on one half of the samples, and confirms on the other."""
+def open_tuner(task: TuningTask) -> tuple[Tuner, Halves]:
     calibration, own = task.splits.calibration, task.splits.tune
     if calibration is None:
         raise InputError("`tune` needs calibration data. Remove `calibration: none`, or name a data set there.")
@@ -81,7 +90,8 @@ def open_tuner(task: TuningTask) -> tuple[Tuner, str]:
         )
     middle = len(scored) // 2
     halves = [scored.select(range(middle, len(scored))), scored.select(range(middle))]
-    samples = [task.prepared(half.take(_MOST_SCORED))[:] for half in halves]
+    datasets = [half.take(_MOST_SCORED) for half in halves]
+    samples = [task.prepared(dataset)[:] for dataset in datasets]
     searched, confirmed = map(len, samples)
     if own is None:
         planners = [task.planner(task.prepared(half)) for half in reversed(halves)]
@@ -104,9 +114,32 @@ def open_tuner(task: TuningTask) -> tuple[Tuner, str]:
     agreement = None if task.goal.min_agreement is None else _agreement(task, scored)
     engines: list[Callable[[Plan], Engine]] = [OnnxRuntimeEngine, task.open_engine]
     fold, check = (
-        Fold(*parts, output_noise, agreement) for parts in zip(planners, engines, samples, references, strict=True)
+        Fold(
+            plan,
+            engine,
+            own,
+            theirs,
+            Channels(output_noise, theirs),
+            _judge(task, dataset, own, theirs),
+            output_noise,
+            agreement,
+        )
+        for plan, engine, dataset, own, theirs in zip(planners, engines, datasets, samples, references, strict=True)
     )
-    return Tuner(goal, fold, check, lambda one: task.resolve(one).settings, task.progress), method
+    tuner = Tuner(goal, fold, check, lambda one: task.resolve(one).settings, task.progress)
+    return tuner, Halves(datasets[0], datasets[1], method)
+
+
+def _judge(
+    task: TuningTask, dataset: Dataset, samples: Sequence[Sample], references: Sequence[Tensors]
+) -> MetricJudge | None:
+    if task.metric is None:
+        return None
+    network = task.loaded.network
+    scored = dataset if dataset.labelled else SelfLabelled.of(dataset)
+    scorer = Scorer([task.metric], task.postprocess, scored, network.scored_outputs)
+    outputs = [{name: one[name] for name in network.graph.outputs} for one in references]
+    return MetricJudge(task.goal, scorer, samples, outputs, Sampling.of(dataset), dataset.labelled, task.seed)
 
 
 def _unseen(samples: Dataset, calibration: Dataset) -> Dataset:

@@ -7,49 +7,12 @@ import onnx
 import pytest
 import yaml
 from tiny import normal, save_model, small_cnn
+from tuning_cases import offset_model, raised, tuned, tuning_config, uniform
 
 import quantscope
 from quantscope import InputError
+from quantscope.commands import tune as command
 from quantscope.tuning import search
-
-
-def tuning_config(model, make, goal, scheme=None, calibration=40, **keys):
-    """`make(count, seed)` gives the arrays of one set."""
-    data = {}
-    for seed, (role, count) in enumerate((("eval", 100), ("calibration", calibration)), 100):
-        np.savez(path := model.parent / f"{role}.npz", **make(count, seed))
-        data[role] = {"arrays": str(path)}
-    schemes = {"int8": {"precision": "int8", **(scheme or {})}}
-    return {"model": str(model), "engine": "onnxruntime", "data": data, "schemes": schemes, "tune": goal, **keys}
-
-
-def uniform(*shape):
-    return lambda count, seed: {"x": np.random.default_rng(seed).uniform(-1, 1, (count, *shape)).astype(np.float32)}
-
-
-def tuned(config, folder):
-    """The result, and the run that `eval` gives for tuned.yaml."""
-    result = quantscope.tune(config, output=folder / "out")
-    run = quantscope.evaluate(folder / "out/tuned.yaml").runs["tuned"]
-    assert (run.plan_hash, run.cost) == (result.tuned_plan_hash, result.result.cost)
-    return result, run
-
-
-def raised(run):
-    return {row.name: row.precision for row in run.layers if row.precision != "int8"}
-
-
-def offset_model(folder):
-    """A large offset is added and taken away again, which only wider activations survive."""
-    text = """g (float[N, 8, 32] x) => (float[N, 8, 32] y) {
-        [first] a = MatMul(x, w1)
-        [shift] b = Add(a, offset)
-        [turn] t = Transpose<perm = [0, 2, 1]>(b)
-        [back] c = Sub(t, offset)
-        [turn_again] d = Transpose<perm = [0, 2, 1]>(c)
-        [last] y = MatMul(d, w2)
-    }"""
-    return save_model(folder, text, w1=normal(32, 32, scale=0.3), w2=normal(32, 32, seed=1), offset=200.0)
 
 
 def test_a_tensor_is_raised_with_its_reader_and_nothing_else(tmp_path):
@@ -82,7 +45,7 @@ def test_a_free_repair_comes_before_any_raise(tmp_path):
     w1, w2 = normal(8, 8, 1, 1) * sizes[:, None, None, None], normal(8, 8, 1, 1, seed=1) / sizes[:, None, None]
     config = tuning_config(save_model(tmp_path, text, w1=w1, w2=w2), uniform(8, 6, 6), {"min_sqnr_db": 28})
     result, run = tuned(config, tmp_path)
-    assert result.tuned_scheme == {"precision": "int8", "equalize": True}
+    assert result.tuned_scheme["equalize"] and "layers" not in result.tuned_scheme
     assert run.cost == 1
     assert run.outputs[0].sqnr_db > 28
 
@@ -260,6 +223,8 @@ def test_free_settings_get_another_turn_before_a_dear_raise(tmp_path, monkeypatc
         return improve(trials, survey, point, *arguments, **options)
 
     monkeypatch.setattr(search, "improve_layers", watched)
-    result = quantscope.tune(tuning_config(model, uniform(1024), {"min_sqnr_db": 40}, calibration=20))
+    scheme = {"weight_rounding": "nearest"}
+    monkeypatch.setattr(command, "_errors", lambda *_: [])
+    result = quantscope.tune(tuning_config(model, uniform(1024), {"min_sqnr_db": 40}, scheme, calibration=20))
     assert result.result.cost > 1.4
     assert any(1 < cost < 1.005 for cost in costs)
