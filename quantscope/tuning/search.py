@@ -61,8 +61,10 @@ def _search(tuner: Tuner, transforms: GlobalTransforms, survey: Survey, point: P
     given = point.trail[0].scheme
 
     def settle_layers(point: Point, before_raising: bool = False) -> Point:
+        if tuner.goal.is_cost_only:  # both will be tried, and GPTQ leaves no weights that need a rule
+            return improve_layers(tuner, survey, transforms.fit_weights(point), given, before_raising)
         is_far = tuner.goal.excess_db(point.score, margin=False) > _REACH_OF_LAYER_SETTINGS_DB
-        if not (before_raising and is_far and not tuner.goal.is_cost_only):
+        if not (before_raising and is_far):
             point = improve_layers(tuner, survey, point, given, before_raising)
         return point if tuner.is_done(point) else transforms.fit_weights(point, before_raising)
 
