@@ -98,7 +98,7 @@ def restores_a_metric(before: Evaluation, after: Evaluation) -> bool:
 def describe(gains: Collection[Gain]) -> str:
     """The first tensor's gain, and the first metric's."""
     of_tensors, of_metrics = ([one for one in gains if (one.figure == "metric") == wanted] for wanted in (False, True))
-    return ", and ".join(map(_describe, (*of_tensors[:1], *of_metrics[:1])))
+    return " and ".join(map(_describe, (*of_tensors[:1], *of_metrics[:1])))
 
 
 def _describe(gain: Gain) -> str:

@@ -89,8 +89,9 @@ class MeasuredScheme:
             return self.run
         if (key := repr(fix := combined(fixes))) not in self._evaluations:
             plan = self.planned(fixes)
+            shown = [name for name in self.statistics.layers if name in self.ends or name in self.judged]
             try:
-                self._evaluations[key] = self.evaluate(self.scheme.merged(fix), plan, self.ends) if plan else None
+                self._evaluations[key] = self.evaluate(self.scheme.merged(fix), plan, shown) if plan else None
             except (InputError, EngineError):
                 self._evaluations[key] = None
         return self._evaluations[key]

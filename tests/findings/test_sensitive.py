@@ -85,5 +85,5 @@ def test_noise_that_is_spread_gets_one_key(tmp_path):
     config = config_for(save_model(tmp_path, text, **offsets), {"d0": faults.tokens()["x"]})
     before = evaluate(config, {"precision": "int8"})
     (finding,) = before.findings
-    assert "layers give four fifths" in finding.message
+    assert "layers to explain four fifths" in finding.message
     assert output_db(before) < 12 < 19 < output_db(fixed(config, {"precision": "int8"}, before, finding))
