@@ -38,6 +38,9 @@ FindingKind: TypeAlias = Literal[
 ]
 GainFigure: TypeAlias = Literal["sqnr_db", "worst_channel_sqnr_db", "within_tolerance_pct", "metric"]
 
+# No 16-bit format comes this close to fp32.
+FLOAT32_DB = 100.0
+
 
 class Row(Record):
     """One tensor of one run, compared with the baseline."""
@@ -165,6 +168,12 @@ class Run(Record):
     objections: list[Objection] = []
     gating: bool = False
     verdict: Verdict | None = None
+
+    @property
+    def has_fp32_outputs(self) -> bool:
+        """Whether only the order of float32 sums sets them apart from the baseline's."""
+        reals = [row for row in self.outputs if row.equal_pct is None]
+        return bool(reals) and all(row.status == "exact" or (row.sqnr_db or 0) > FLOAT32_DB for row in reals)
 
 
 class BaselineSummary(Record):

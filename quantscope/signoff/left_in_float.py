@@ -1,18 +1,28 @@
-"""The objection to a scheme whose good figures come from not quantizing the network."""
+"""The objection to a run whose good figures come from not quantizing the network."""
 
 from collections.abc import Collection, Iterator
 
 from quantscope.results import Objection, Run
 from quantscope.results.mac_split import FloatWork, MacSplit
+from quantscope.results.report import FLOAT32_DB
 
 _MOST_IN_FLOAT = 0.1
 _LEAST_QUANTIZED = 0.1
+# Ten times the noise that still passes for fp32.
+_SURELY_ROUNDED_DB = FLOAT32_DB - 10
 _TRACE = "or sign off a device's trace"
 
 
 def left_in_float(run: Run) -> Iterator[Objection]:
     on_cpu = {layer.name for layer in run.cpu_layers if layer.fallback == "float"}
     if run.macs and (message := _cut_early(run.macs) or _next_to_nothing(run.macs, on_cpu) or _undeclared(run.macs)):
+        yield Objection(kind="left_in_float", verdict="inconclusive", message=message)
+    predicted = [row.expected_sqnr_db for row in run.outputs if row.expected_sqnr_db is not None]
+    if run.device and run.has_fp32_outputs and predicted and min(predicted) < _SURELY_ROUNDED_DB:
+        message = (
+            f"The device's outputs are those of fp32, where its scheme has {min(predicted):.1f} dB, so it did not run "
+            "that scheme: check its file, and that it does not fall back to float on the CPU."
+        )
         yield Objection(kind="left_in_float", verdict="inconclusive", message=message)
 
 

@@ -35,6 +35,9 @@ def find_objections(
 
 def is_plain_fp32(run: Run) -> bool:
     """Such a run is a control. Beside others it may pass, but alone it says nothing of a quantized model."""
+    # A real runtime sums in another order, so its fp32 is seldom exact.
+    if run.device and run.has_fp32_outputs and all(row.scale is None for row in run.layers):
+        return True
     if run.trace:
         return (
             not run.trace.reference
@@ -63,6 +66,8 @@ def _doubts(report: Report, run: Run, paired: Paired | None, scoreboard: Scorebo
     """What keeps good figures from proving anything."""
     if any(finding.kind == "input_mismatch" for finding in run.findings):
         message = "The device was given other inputs than the baseline, so the two cannot be compared."
+        if run.device:
+            message = "The runner converts the inputs wrongly, or the device miscomputes before its first tensor."
         yield Objection(kind="input_mismatch", verdict="inconclusive", message=message)
     # A trace is scored on its own samples. A handful of them cannot show that the baseline is at chance.
     has_own_samples = run.source == "trace" and paired is not None and len(paired.run) >= 20

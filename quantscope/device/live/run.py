@@ -5,12 +5,11 @@ from collections.abc import Iterator, Mapping
 from quantscope.core import listing
 from quantscope.device.live.outputs import OutputMatch
 from quantscope.results import Row, Run
-from quantscope.results.trace import DeviceSummary, TappedOutput
+from quantscope.results.report import FLOAT32_DB
+from quantscope.results.trace import Cause, DeviceSummary, TappedOutput, TraceSummary
 
 # Twice the noise.
 _WORSE_DB = 3.0
-# No 16-bit format comes this close to fp32.
-_FLOAT32_DB = 100.0
 
 
 def as_device_run(traced: Run, device: DeviceSummary, matches: Mapping[str, OutputMatch], expected: Run | None) -> Run:
@@ -25,14 +24,7 @@ def as_device_run(traced: Run, device: DeviceSummary, matches: Mapping[str, Outp
     outputs = [
         matched(row).model_copy(update={"expected_sqnr_db": predicted.get(row.tensor)}) for row in traced.outputs
     ]
-    cause, answer = traced.trace.cause, traced.trace.answer
-    worse = [one.name for one in device.changed_by_taps if _is_worse_untapped(one)]
-    if worse and cause in ("quantization", "unknown"):
-        cause = "unknown"
-        answer = (
-            f"No layer is at fault while the layers are exposed, but without that {listing(worse)} is clearly worse. "
-            "Suspect what the runtime fuses."
-        )
+    cause, answer = _answer(traced.trace, device)
     summary = {"samples": device.samples, "cause": cause, "answer": answer}
     return traced.model_copy(
         update={
@@ -41,18 +33,32 @@ def as_device_run(traced: Run, device: DeviceSummary, matches: Mapping[str, Outp
             "outputs": outputs,
             "trace": traced.trace.model_copy(update=summary),
             "device": device,
-            "notes": [*traced.notes, *_notes(device, outputs)],
+            "notes": [*traced.notes, *_notes(device, traced)],
         }
     )
 
 
+def _answer(trace: TraceSummary, device: DeviceSummary) -> tuple[Cause, str]:
+    if trace.cause == "inputs":
+        return "inputs", f"{trace.answer} The runner got the baseline's inputs, so check how it converts them."
+    if trace.cause not in ("quantization", "unknown"):
+        return trace.cause, trace.answer
+    start = "No layer is at fault while the layers are exposed, but without that"
+    if worse := [one.name for one in device.changed_by_taps if _is_worse_untapped(one)]:
+        return "unknown", f"{start} {listing(worse)} is clearly worse. Suspect what the runtime fuses."
+    # Indices and detections change with one step of rounding, and have no SQNR to say for better or worse.
+    if others := [one.name for one in device.changed_by_taps if None in (one.tapped_sqnr_db, one.untapped_sqnr_db)]:
+        return "unknown", f"{start} {listing(others)} differs, so the layers cannot vouch for it. Go by its figures."
+    return trace.cause, trace.answer
+
+
 def _is_worse_untapped(output: TappedOutput) -> bool:
     if output.tapped_sqnr_db is None or output.untapped_sqnr_db is None:
-        return True
-    return output.untapped_sqnr_db < min(output.tapped_sqnr_db - _WORSE_DB, _FLOAT32_DB)
+        return False
+    return output.untapped_sqnr_db < min(output.tapped_sqnr_db - _WORSE_DB, FLOAT32_DB)
 
 
-def _notes(device: DeviceSummary, outputs: list[Row]) -> Iterator[str]:
+def _notes(device: DeviceSummary, traced: Run) -> Iterator[str]:
     for one in device.changed_by_taps:
         figures = ""
         if one.tapped_sqnr_db is not None and one.untapped_sqnr_db is not None:
@@ -61,8 +67,7 @@ def _notes(device: DeviceSummary, outputs: list[Row]) -> Iterator[str]:
             f"With its layers exposed, the device gives another {one.name!r} on {one.samples} compared sample(s)"
             f"{figures}. The layers' rows are of that tapped model, and the outputs and metrics of the untapped one."
         )
-    reals = [row for row in outputs if row.equal_pct is None]
-    if reals and all(row.status == "exact" or (row.sqnr_db or 0) > _FLOAT32_DB for row in reals):
+    if traced.has_fp32_outputs:
         yield (
             "The outputs are those of fp32. If the device should run a quantized or fp16 model, "
             "it was given the wrong file, or fell back to float on the CPU."
