@@ -1,5 +1,6 @@
 """Which of a runner's tensors are the model's outputs, and in which layout."""
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
@@ -36,10 +37,13 @@ class OutputMatch:
             )
         if self.layout is None and tensor.codes.ndim == expected.ndim:
             return tensor
-        if self.layout is None or self.layout not in _layouts(tensor.codes.shape, expected.shape):
+        if self.layout is None or not _reads(self.layout, tensor.codes.shape, expected.shape):
+            advice = "Check that the device runs this model."
+            if self.layout and _layouts(tensor.codes.shape, expected.shape):
+                advice = f"The first sample's was read as {str(self.layout)!r}: return the model's layout each time."
             raise InputError(
                 f"the runner returned {self.name!r} in the shape {list(tensor.codes.shape)} on sample {sample}, but "
-                f"the model's {output!r} is {list(expected.shape)}. Check that the device runs this model."
+                f"the model's {output!r} is {list(expected.shape)}. {advice}"
             )
         return self.layout.restore(tensor, expected.shape)
 
@@ -94,11 +98,14 @@ def _layouts(stored: Shape, shape: Shape) -> list[Layout]:
     """Another axis order is allowed, and a flat buffer. Padding, or any other shape, would hide a wrong output."""
     if stored == shape:
         return [Layout()]
-    return [
-        layout
-        for layout in layouts_between(stored, shape)
-        if layout.multiple == 1 and (len(stored) == 1 or squeezed(layout.stored_shape(shape)) == squeezed(stored))
-    ]
+    return [one for one in layouts_between(stored, shape) if one.multiple == 1 and _reads(one, stored, shape)]
+
+
+def _reads(layout: Layout, stored: Shape, shape: Shape) -> bool:
+    """Also where a sample's length makes two layouts alike, as it does when it is 1 or the number of channels."""
+    if len(stored) == 1:
+        return stored[0] == math.prod(shape)
+    return squeezed(layout.stored_shape(shape)) == squeezed(stored)
 
 
 def _layout(tensor: Tensor, expected: Array) -> Layout:

@@ -19,6 +19,8 @@ from quantscope.runtime.hooks import note_imported
 _START = "from quantscope.device.live.worker import main; main()"
 _STANDARD_ERROR = 2
 _CLOSING_SECONDS = 30
+# Ctrl-C nearly always comes during a call.
+_LAST_CALL_SECONDS = 3
 
 
 class RunnerProcess:
@@ -26,6 +28,7 @@ class RunnerProcess:
 
     def __init__(self, source: DeviceSource, model: Path) -> None:
         self._source, self._busy = source, threading.Lock()
+        self._is_stopping = False
         self._channel, theirs = socket.socketpair()
         lifeline, self._lifeline = os.pipe()
         # Vendors' runtimes print a lot. What the user's own class prints is meant to be seen.
@@ -53,6 +56,8 @@ class RunnerProcess:
 
     def run(self, sample: Sample, all_layers: bool) -> Reply:
         when = f"on sample {sample.id}" + (", asked for all layers" if all_layers else "")
+        if self._is_stopping:  # or the steps of a sequence would keep `stop` from its turn
+            raise InputError(f"the runner was stopped {when}.")
         return self._call((dict(sample.inputs), all_layers), when, "timeout")
 
     def finish(self) -> None:
@@ -60,8 +65,9 @@ class RunnerProcess:
         note_imported(self._call(None, "while closing", "timeout").imported, "The runner")
 
     def stop(self) -> None:
-        """End it in any state, so that a call in another thread returns. An idle one may first tidy its board."""
-        if self._busy.acquire(blocking=False):
+        """End it in any state, so that a call in another thread returns. One that answers may tidy its board."""
+        self._is_stopping = True
+        if self._busy.acquire(timeout=_LAST_CALL_SECONDS):
             # Whatever ended the run is the error to report, not that a dead runner cannot close.
             with suppress(OSError, EOFError):
                 self._channel.settimeout(min(self._source.timeout, _CLOSING_SECONDS))

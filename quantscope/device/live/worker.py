@@ -6,8 +6,8 @@ import socket
 import sys
 import threading
 import traceback
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -50,7 +50,7 @@ def serve(channel: socket.socket) -> None:
             while request := codec.decode(channel.recv_into):
                 try:
                     tensors = _as_tensors(runner.run(*request))
-                    reply = Reply(tensors=tensors, cpu_nodes=tuple(map(str, getattr(runner, "cpu_nodes", ()))))
+                    reply = Reply(tensors=tensors, cpu_nodes=_cpu_nodes(runner))
                 except (Exception, SystemExit) as error:  # noqa: BLE001 - the parent reports it, and then closes
                     reply = Reply(_cause(error, reference))
                 send(channel, reply)
@@ -67,6 +67,13 @@ def _runner_class(reference: str, stack: ExitStack) -> Any:
     hook = LoadedHook(reference)
     stack.enter_context(hook.running("as a runner"))
     return hook.member
+
+
+def _cpu_nodes(runner: object) -> tuple[str, ...]:
+    nodes = getattr(runner, "cpu_nodes", None)
+    if isinstance(nodes, str) or not isinstance(nodes, Iterable | None):
+        raise InputError(f"its `cpu_nodes` is a {type(nodes).__name__}. Make it a list of names.")
+    return () if nodes is None else tuple(map(str, nodes))
 
 
 def _as_tensors(result: object) -> dict[str, Tensor]:
@@ -109,4 +116,7 @@ def main() -> None:
     channel, lifeline = map(int, sys.argv[1:])
     os.set_inheritable(channel, False)  # or a runner's own child would hide a crash, by keeping it open
     threading.Thread(target=_end_with_parent, args=[lifeline], daemon=True).start()
-    serve(socket.socket(fileno=channel))
+    with suppress(ConnectionError):  # the command was killed, and nobody is left to tell
+        serve(socket.socket(fileno=channel))
+        return
+    os.killpg(0, signal.SIGKILL)

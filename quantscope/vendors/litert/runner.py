@@ -33,6 +33,7 @@ class LiteRtRunner:
             self._plain = self._open(self._content)
         self.runtime = f"ai-edge-litert {version('ai-edge-litert')}, {self._options.kernels} kernels"
         self.cpu_nodes = _undelegated(self._plain) if self._options.kernels == "xnnpack" else []
+        self._is_moved: dict[int, bool] = {}
         # A converter keeps the source's names in the signature, and numbers the tensors themselves.
         self._names: dict[int, str] = {}
         for key in list(self._plain.get_signature_list())[:1]:
@@ -42,7 +43,8 @@ class LiteRtRunner:
     def run(self, inputs: dict[str, Array], all_layers: bool) -> dict[str, Tensor]:
         interpreter = self._tapped if all_layers else self._plain
         details = interpreter.get_input_details()
-        fed = [_as_input(values, one) for one, values in zip(details, self._in_order(inputs, details), strict=True)]
+        given = zip(details, self._in_order(inputs, details), strict=True)
+        fed = [_as_input(self._arranged(values, one), one) for one, values in given]
         if any(tuple(one["shape"]) != values.shape for one, values in zip(details, fed, strict=True)):
             for one, values in zip(details, fed, strict=True):
                 interpreter.resize_tensor_input(one["index"], values.shape)
@@ -105,26 +107,33 @@ class LiteRtRunner:
             "Convert the model so that its inputs keep their names."
         )
 
+    def _arranged(self, values: Array, details: dict[str, Any]) -> Array:
+        """In the file's layout. A converter moves an image's channels last."""
+        wanted = tuple(int(size) for size in details["shape_signature"])
+        options = {False: values, True: np.moveaxis(values, 1, -1)} if values.ndim > 2 else {False: values}
+        fitting = [
+            is_moved
+            for is_moved, one in options.items()
+            if one.ndim == len(wanted) and all(size in (-1, own) for size, own in zip(wanted, one.shape, strict=True))
+        ]
+        if not fitting:
+            raise InputError(
+                f"the file's input {details['name']!r} is {list(wanted)}, but the sample is {list(values.shape)}. "
+                "Give the device a file that was converted from this model."
+            )
+        # A sample as long as it has channels fits both ways, and goes as the earlier ones did.
+        if len(fitting) == 1:
+            self._is_moved[details["index"]] = fitting[0]
+        return options[self._is_moved.get(details["index"], False)]
+
 
 def _as_input(values: Array, details: dict[str, Any]) -> Array:
-    """In the file's layout and type. A converter moves an image's channels last."""
-    wanted = tuple(int(size) for size in details["shape_signature"])
-    options = [values, np.moveaxis(values, 1, -1)] if values.ndim > 2 else [values]
-    fitting = (
-        one
-        for one in options
-        if one.ndim == len(wanted) and all(size in (-1, own) for size, own in zip(wanted, one.shape, strict=True))
-    )
-    if (arranged := next(fitting, None)) is None:
-        raise InputError(
-            f"the file's input {details['name']!r} is {list(wanted)}, but the sample is {list(values.shape)}. "
-            "Give the device a file that was converted from this model."
-        )
+    """In the file's type."""
     if values.dtype.kind == "f" and np.dtype(details["dtype"]).kind != "f":
-        if (encoding := _as_tensor(np.zeros(arranged.shape, details["dtype"]), details).encoding) is None:
+        if (encoding := _as_tensor(np.zeros(values.shape, details["dtype"]), details).encoding) is None:
             raise InputError(f"the file's input {details['name']!r} has no scale, but the model's takes floats.")
-        return encoding.quantize(arranged)
-    return np.ascontiguousarray(arranged, details["dtype"])
+        return encoding.quantize(values)
+    return np.ascontiguousarray(values, details["dtype"])
 
 
 def _as_tensor(codes: Array, details: dict[str, Any]) -> Tensor:

@@ -47,6 +47,10 @@ class Board:
         if how == "hang":
             (self.folder / "child.txt").write_text(str(subprocess.Popen(["sleep", "600"]).pid))
             time.sleep(600)
+        if how == "slow":
+            (self.folder / "slow.txt").touch()
+            time.sleep(0.3)
+            return result
         if how == "crash":
             os.kill(os.getpid(), signal.SIGSEGV)
         return {"shape": {"y": np.zeros((1, 12), "f4")}, "missing": {}, "codes": {"y": np.zeros((1, 10), "i1")}}[how]

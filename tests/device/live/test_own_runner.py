@@ -1,4 +1,5 @@
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -6,7 +7,14 @@ import pytest
 from tiny import normal, reference_outputs, save_model, small_cnn, sqnr
 
 import quantscope
-from quantscope import InputError
+from quantscope import InputError, Tensor
+from quantscope.config.devices import DeviceSource
+from quantscope.core import Sample
+from quantscope.device.live.outputs import match_outputs
+from quantscope.device.live.process import RunnerProcess
+from quantscope.device.live.run import as_device_run
+from quantscope.results import Run
+from quantscope.results.trace import DeviceSummary, TappedOutput, TraceSummary
 
 BOARD = f"{Path(__file__).parent / 'boards.py'}:Board"
 SAMPLES = normal(24, 3, 8, 8)
@@ -70,6 +78,40 @@ def test_fp32_results_in_another_layout_are_read_and_prove_nothing(tmp_path):
     assert report.verdict == "inconclusive" and any("fell back to float" in note for note in run.notes)
 
 
+def test_fp32_that_is_not_exact_proves_nothing_either(tmp_path):
+    model, rules = small_cnn(tmp_path), {"rules": [{"outputs": "*", "min_sqnr_db": 10}]}
+    alone = quantscope.evaluate(config(model, {"gain": 1.000001}, signoff=rules))
+    assert (alone.runs["board"].outputs[0].status, alone.verdict) == ("ok", "inconclusive")
+
+    settings = config(model, {"gain": 1.000001}, {"expect": "q"}, signoff=rules, schemes={"q": {"precision": "int8"}})
+    runs = quantscope.evaluate(settings).runs
+    assert (runs["q"].verdict, runs["board"].verdict) == ("pass", "inconclusive")
+    assert "did not run that scheme" in runs["board"].objections[0].message
+
+
+@pytest.mark.parametrize("is_flat", [False, True])
+def test_layout_holds_at_lengths_that_make_layouts_alike(is_flat):
+    def stored(values):
+        moved = values.transpose(0, 2, 1)
+        return {"y": Tensor.plain(moved.ravel() if is_flat else moved)}
+
+    first = normal(1, 4, 7)
+    match = match_outputs(stored(first), {"y": first}, {}, {}, ())["y"]
+    for length in (1, 4, 9):
+        values = normal(1, 4, length)
+        assert np.array_equal(match.restore(stored(values), "y", values, "0").codes, values)
+    with pytest.raises(InputError, match="Check that the device runs this model"):
+        match.restore(stored(first), "y", values, "0")
+
+
+def test_index_that_changes_with_the_taps_is_not_called_worse():
+    changed = TappedOutput(name="k", samples=1, untapped_sqnr_db=None, tapped_sqnr_db=None)
+    device = DeviceSummary(runner="board", samples=9, changed_by_taps=[changed])
+    trace = TraceSummary(format="board", samples=2, compared=2, cause="quantization", answer="", coverage_pct=100)
+    run = as_device_run(Run(source="trace", layers=[], outputs=[], trace=trace), device, {}, None)
+    assert run.trace.cause == "unknown" and "k differs" in run.trace.answer
+
+
 def test_host_completes_what_a_device_hands_over_at_the_cut(tmp_path):
     head = "[conv] c = Conv(x, w)"
     weights = {"w": normal(4, 3, 1, 1)}
@@ -126,6 +168,25 @@ def test_hung_runner_is_stopped_with_what_it_started(tmp_path):
     status = Path(f"/proc/{(tmp_path / 'child.txt').read_text()}/status")
     time.sleep(0.1)
     assert not status.exists() or "zombie" in status.read_text()
+
+
+def test_runner_is_closed_when_stopped_during_a_call(tmp_path):
+    (tmp_path / "trouble.txt").write_text("slow")
+    model = small_cnn(tmp_path)
+    process = RunnerProcess(DeviceSource(runner=BOARD, model=model), model)
+    sample = Sample(index=0, inputs={"x": SAMPLES[:1]})
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(lambda: [process.run(sample, False) for _ in range(1000)])
+        while not (tmp_path / "slow.txt").exists() and not running.done():
+            time.sleep(0.01)
+        process.stop()
+    process.release()
+    assert (tmp_path / "closed.txt").exists() and len(calls(tmp_path)) == 4
+
+
+def test_cpu_nodes_must_be_a_list(tmp_path):
+    with pytest.raises(InputError, match="`cpu_nodes` is a str"):
+        quantscope.evaluate(config(small_cnn(tmp_path), {"cpu_nodes": "pool"}))
 
 
 def test_results_are_reused_only_on_request_and_only_for_the_same_inputs(tmp_path):

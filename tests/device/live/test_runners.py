@@ -18,13 +18,14 @@ from quantscope.vendors.onnx.runner import OrtRunner
 SAMPLES = normal(12, 3, 8, 8)
 
 
-def doubling_tflite(folder):
+def doubling_tflite(folder, signature=None):
     """NHWC int8 at scale 1/32: x + x, whose sum has the scale 1/16, then a reversal of the channels."""
     graph = schema.SubGraphT()
     graph.tensors, graph.inputs, graph.outputs = [], [0], [2]
     for name, scale in (("image", 1 / 32), ("sum", 1 / 16), ("reversed", 1 / 16), ("axis", None)):
         graph.tensors.append(tensor := schema.TensorT())
         tensor.name, tensor.shape, tensor.type = name, [1, 8, 8, 3], schema.TensorType.INT8
+        tensor.shapeSignature = signature if scale else None
         tensor.quantization = schema.QuantizationParametersT()
         tensor.quantization.scale, tensor.quantization.zeroPoint = [scale], [0]
     tensor.shape, tensor.type, tensor.buffer, tensor.quantization = [1], schema.TensorType.INT32, 1, None
@@ -56,6 +57,14 @@ def test_litert_quantizes_the_input_exposes_every_tensor_and_lists_fall_backs(tm
     assert list(plain) == ["reversed"] and np.array_equal(plain["reversed"].codes, codes[..., ::-1])
     with pytest.raises(InputError, match=r"is \[1, 8, 8, 3\], but the sample is \[1, 3, 8, 4\]"):
         runner.run({"x": SAMPLES[:1, ..., :4]}, all_layers=False)
+
+
+def test_litert_keeps_the_layout_on_a_sample_that_fits_both_ways(tmp_path):
+    runner = LiteRtRunner(doubling_tflite(tmp_path, [1, -1, -1, 3]), {"kernels": "reference"})
+    for width in (8, 3):
+        sample = SAMPLES[:1, ..., :width]
+        codes = np.clip(np.rint(32 * sample.transpose(0, 2, 3, 1)), -128, 127)
+        assert np.array_equal(runner.run({"x": sample}, all_layers=False)["reversed"].codes, codes[..., ::-1])
 
 
 def test_litert_refuses_other_files_and_unknown_options(tmp_path):
