@@ -22,6 +22,8 @@ _SAME_DB = 80
 # A tensor of the same name yields only to one that is this much closer.
 _NAME_DB = 3
 _SCORED_VALUES = 8192
+# The mean product of two weights' signs: 1 after any rounding, and about 0 between two trainings.
+_SHARED_SIGNS = 0.5
 _AFFINE = ("Add", "Sub", "Mul", "Div", "BatchNormalization")
 SAME_PARENT = "Give as `baseline` the fp32 model that it was quantized from."
 
@@ -55,7 +57,32 @@ def find_twins(
     for layer in model.layers:
         if layer.nodes:
             walk.add(layer)
-    return walk.twins | walk.outputs()
+    outputs = walk.outputs()
+    _require_kinship(walk.strangers, model, parent)
+    return walk.twins | outputs
+
+
+def _require_kinship(strangers: Collection[Layer], model: Network, parent: Network) -> None:
+    """`strangers` compute like no layer of the parent. Ruined or equalized weights do too, but keep their signs."""
+    products = [layer for layer in model.layers if layer.weight and layer.op in operators.WEIGHTED]
+    theirs = [parent.graph.constants[layer.weight] for layer in parent.layers if layer.weight]
+    unrelated = [
+        layer
+        for layer in products
+        if layer in strangers and not _shares_signs(model.graph.constants[str(layer.weight)], theirs)
+    ]
+    if 2 * len(unrelated) > len(products):
+        raise InputError(
+            f"The baseline is not this model's parent: {len(unrelated)} of the model's {len(products)} layers with "
+            f"weights, first {unrelated[0].name!r}, are like none of the baseline's in their weights or their results. "
+            f"The two seem to be from different trainings, so their difference is no quantization loss. {SAME_PARENT}"
+        )
+
+
+def _shares_signs(weights: Array, others: Iterable[Array]) -> bool:
+    signs = np.sign(weights).ravel()
+    layouts = (one for other in others if other.size == weights.size for one in (other, other.squeeze().T))
+    return any(np.sum(signs * np.sign(one).ravel()) >= _SHARED_SIGNS * np.count_nonzero(signs) for one in layouts)
 
 
 def _likeness(ours: Array, theirs: Array) -> float:
@@ -84,7 +111,7 @@ class _Walk:
         wanted = (*parent.layer_of, *inner, *parent.graph.outputs)
         self.theirs = OrtSession(parent.graph.extract(wanted), optimize=False).run(parent_feed)
         self.values, self.unclipped = dict(feed), dict[str, Array]()
-        self.twins = dict(inputs)
+        self.twins, self.strangers = dict(inputs), set[Layer]()
         self.trails = {name: _Trail(twin.tensor) for name, twin in inputs.items()}
         self.may_reshape = any(
             all(spec.shape is not None and all(isinstance(size, int) for size in spec.shape) for spec in graph.inputs)
@@ -104,6 +131,7 @@ class _Walk:
             is_alike = likeness >= (_WITH_WEIGHTS_DB if trail.products else _WITHOUT_WEIGHTS_DB)
             named = self._named(name)
             if not is_alike:
+                self.strangers.add(layer)
                 likeness, twin = self._in_its_place(layer, trail, unclipped)
             if named and (not is_alike or self._likeness(unclipped, named) > likeness - _NAME_DB):
                 twin = named

@@ -39,3 +39,19 @@ def test_a_layer_with_ruined_weights_keeps_its_row(tmp_path, ruined):
 def test_another_model_is_no_parent(tmp_path, ruined, text, message):
     with pytest.raises(quantscope.InputError, match=message):
         run_beside(ruined, save_model(tmp_path, text))
+
+
+@pytest.mark.parametrize("is_equalized", [False, True])
+def test_another_training_is_no_parent_but_an_equalized_one_is(tmp_path, is_equalized):
+    first, second, gains = normal(4, 32), normal(32, 4, seed=1), np.tile(np.float32([8, 1 / 8]), 16)
+    body = "a = MatMul(x, u) b = Relu(a) y = MatMul(b, v) }"
+    codes = np.rint(first * 30).astype(np.int8)
+    quantized = HEAD + "u = DequantizeLinear(codes, step) " + body
+    model = save_model(tmp_path, quantized, file="q.onnx", codes=codes, step=1 / 30, v=second)
+    if is_equalized:
+        parent = save_model(tmp_path, HEAD + body, u=first * gains, v=second / gains[:, None])
+        assert run_beside(model, parent).outputs[0].sqnr_db > 30
+    else:
+        parent = save_model(tmp_path, HEAD + body, u=normal(4, 32, seed=2), v=normal(32, 4, seed=3))
+        with pytest.raises(quantscope.InputError, match="not this model's parent: 2 of the model's 2 layers"):
+            run_beside(model, parent)
