@@ -57,6 +57,8 @@ def _parse_value(text: str) -> tuple[str, float]:
 
 
 def _summary(result: "quantscope.Inspection") -> Iterator[str]:
+    from quantscope.report.wording import with_module
+
     if result.hand_overs is None:
         yield (
             f"The profile of target {result.target} lists no operators, so it is not known where these "
@@ -68,7 +70,7 @@ def _summary(result: "quantscope.Inspection") -> Iterator[str]:
         if layer.fallback:
             groups[layer.fallback, layer.reason].append(layer)
     for (fallback, reason), layers in sorted(groups.items(), key=lambda item: -sum(one.macs for one in item[1])):
-        names, macs = listing([layer.name for layer in layers]), sum(layer.macs for layer in layers)
+        names, macs = listing([with_module(one.name, one.module) for one in layers]), sum(one.macs for one in layers)
         yield f"{_FALLBACKS[fallback]}: {names} ({macs:,} MACs)"
         yield f"  {reason}"
     kept = sum(layer.placement == "accelerator" for layer in result.layers)

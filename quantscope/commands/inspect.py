@@ -75,7 +75,8 @@ def _opened(model: Model, target: Target, values: Mapping[str, float]) -> tuple[
 
 
 def _row(step: Step, **where: object) -> PlacedLayer:
-    return PlacedLayer.model_validate({"name": step.name, "op": step.op, "macs": step.macs, **where})
+    module = step.layer.module if step.layer else None
+    return PlacedLayer.model_validate({"name": step.name, "op": step.op, "macs": step.macs, "module": module, **where})
 
 
 def _unknown(step: Step, target: Target) -> PlacedLayer:

@@ -11,7 +11,7 @@ class PlacedLayer(Record):
     """Where one layer runs, and why. It is `unknown` under a profile that lists no operators.
 
     `fallback` is how the runtime runs a layer on the `cpu`. With `custom` it is not known to have a kernel for it,
-    and with `refuse` the model does not convert.
+    and with `refuse` the model does not convert. `module` is the path of the torch module that it came from.
     """
 
     name: str
@@ -20,6 +20,7 @@ class PlacedLayer(Record):
     reason: str
     macs: int
     fallback: Literal["float", "integer", "custom", "refuse"] | None = None
+    module: str | None = None
 
 
 class Inspection(Record):

@@ -67,3 +67,9 @@ def test_reports_show_the_module(model, tmp_path):
     assert report.verdict == "fail"
     for file in ("layers.csv", "report.html"):
         assert "blocks.10" in (tmp_path / "out" / file).read_text()
+
+
+def test_inspect_and_traces_show_the_module(model, tmp_path):
+    assert quantscope.inspect(model, target="litert").layers[0].module == "blocks.1.conv"
+    config = config_for(model, X, devices={"cpu": {"runner": "onnxruntime", "model": str(model)}})
+    assert rows_of(quantscope.evaluate(config).runs["cpu"])["node_add"].module == "blocks.1"
