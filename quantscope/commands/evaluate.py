@@ -130,6 +130,7 @@ def _try_metrics(experiment: Experiment, scorer: Scorer) -> None:
 def _assemble(experiment: Experiment, runs: dict[str, Run], baseline: BaselineResult) -> Report:
     evaluated, near_chance = len(experiment.splits.eval), baseline.near_chance
     warnings = [*filter(None, [near_chance]), *experiment.loaded.warnings, *experiment.splits.warnings]
+    warnings += experiment.loaded.cut_warnings
     if baseline.undefined:
         warnings.append(
             f"The baseline's own outputs hold NaN or infinity on {len(baseline.undefined)} sample(s), first on "

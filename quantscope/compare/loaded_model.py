@@ -40,6 +40,16 @@ class LoadedModel:
     def baseline_is_fp32(self) -> bool:
         return not self.warnings
 
+    @property
+    def cut_warnings(self) -> list[str]:
+        recorded, host = self.model.recorded, self.network.host
+        if not recorded or not host or host.tensors.isdisjoint(recorded.activations):
+            return []
+        return [
+            f"{self.model.path.name} also rounds what follows `model.cut`, and these figures do not. They hold for a "
+            "file that ends at the cut. To measure this file as it runs, remove `model.cut`."
+        ]
+
     def baseline(self) -> Baseline:
         return Baseline(self.network, self.reference)
 
