@@ -10,7 +10,7 @@ from quantscope.core import InputError
 
 
 def init_command(
-    model: Annotated[Path | None, typer.Argument(metavar="[MODEL.onnx]", show_default=False)] = None,
+    model: Annotated[Path | None, typer.Argument(metavar="[MODEL]", show_default=False)] = None,
     example: Annotated[Path | None, typer.Option(metavar="DIR", help="Copy the bundled example there instead.")] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="DIR", help="Where config.yaml goes.")
@@ -22,5 +22,5 @@ def init_command(
     elif example and not model and output in (None, example):
         config, step = quantscope.init_example(example), "Run"
     else:
-        raise InputError("Use either `quantscope init MODEL.onnx [--output DIR]` or `quantscope init --example DIR`.")
+        raise InputError("Use either `quantscope init MODEL [--output DIR]` or `quantscope init --example DIR`.")
     say(f"Wrote {config}. {step}: quantscope eval {shlex.quote(str(config))}")

@@ -1,7 +1,7 @@
 """A model's task, from the shapes of its outputs, its last nodes and its exporter's metadata."""
 
 import ast
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -54,7 +54,7 @@ def guess_task(model: Model, target: Target, metadata: Mapping[str, str], vocabu
     image, state = ImageInput.of(model.inputs), guess_state(model)
     fed_back = {"state": Guess(state, "these look fed back; write {} if nothing is")} if state else {}
     task, failure = Task(source="images" if image else "arrays", model=fed_back), ""
-    for specs in _stand_ins(model, image, state):
+    for specs in stand_ins(model.inputs, image, state):
         feed = model.prepare(stand_in_feed(specs, {spec.name: _SAMPLE_RATE for spec in specs if _is_sample_rate(spec)}))
         try:
             tried = _Tried(model, build_network(model, target, feed), metadata)
@@ -80,11 +80,11 @@ def guess_task(model: Model, target: Target, metadata: Mapping[str, str], vocabu
     return replace(task, preprocess=guess_preprocess(image, sides, kind, find_pixel_scale(model, feed)))
 
 
-def _stand_ins(model: Model, image: ImageInput | None, state: Collection[str]) -> list[list[InputSpec]]:
+def stand_ins(inputs: Sequence[InputSpec], image: ImageInput | None, state: Collection[str]) -> list[list[InputSpec]]:
     """The inputs with usual sizes for their free axes."""
     if image:
         return [[_sized(image.spec, dict(zip(image.axes, sides, strict=True)))] for sides in _SIDES]
-    lengths = [(spec, [] if spec.name in state else _lengths(spec)) for spec in model.inputs]
+    lengths = [(spec, [] if spec.name in state else _lengths(spec)) for spec in inputs]
     return [[_sized(spec, dict.fromkeys(axes, size)) for spec, axes in lengths] for size in _LENGTHS]
 
 
