@@ -95,29 +95,67 @@ def functions():
 
 def spectrum():
     def model(x):
-        return tf.abs(tf.signal.rfft(x))
+        return tf.math.log(tf.abs(tf.signal.stft(x[0], 12, 4, 16)) + 0.1)[None]
+
+    model.input_shape = (None, 40)
+    return model
+
+
+def phases():
+    def model(x):
+        return tf.math.real(tf.signal.rfft(x))
 
     model.input_shape = (None, 8)
+    return model
+
+
+def recurrent():
+    """Two fused LSTMs, as Keras 2 marks them. The first is time-major, and has a cell that reaches the clip."""
+
+    def lstm(x, time_major):
+        # The converter goes by the marks and the signature, and drops the body.
+        marks = {"api_implements": f"lstm_{time_major}", "time_major": time_major, "go_backwards": False}
+
+        @tf.function(experimental_attributes=marks)
+        def fused(x, h, c, *weights):
+            y = tf.tanh(x @ weights[0] + h @ weights[1] + weights[2])[..., :4]
+            return h, y, h, c, tf.constant(1.0)
+
+        zeros, drawn = tf.zeros((1, 4)), np.random.default_rng(int(time_major))
+        weights = [drawn.normal(0, 0.4, shape).astype(np.float32) for shape in ((x.shape[2], 16), (4, 16), (16,))]
+        if time_major:  # the first cell gains 1 a step, or loses 1 if the first input is large
+            weights[2][[0, 4, 8, 12]], weights[0][0, 8] = 6, -12
+        return fused(x, zeros, zeros, *weights)[1]
+
+    def model(x):
+        return lstm(tf.transpose(lstm(tf.transpose(x, [1, 0, 2]), True), [1, 0, 2]), False)
+
+    model.input_shape, model.keeps_functions = (None, 30, 3), True
     return model
 
 
 FORMS = {
     segmenter: ("float", "fp16", "int8", "16x8", "codes", "free"),
     detector: ("float", "int8", "16x8"),
-    audio: ("float", "dynamic", "int8"),
+    audio: ("float", "dynamic", "int8", "unsized"),
     operators: ("float", "int8"),
     functions: ("16x8",),
-    spectrum: ("float",),
+    spectrum: ("float", "int8"),
+    phases: ("float",),
+    recurrent: ("float", "int8"),
 }
 
 
 def convert(model, form):
-    """`codes` is int8 that takes uint8 and gives int8, and `free` is int8 with a free batch."""
+    """`codes` is int8 that takes uint8 and gives int8, `free` int8 with a free batch, `unsized` float of any length."""
     shape = model.input_shape[1:]
-    spec = tf.TensorSpec((None, *shape) if form == "free" else (1, *shape), name="x")
-    function = convert_variables_to_constants_v2(tf.function(lambda x: model(x)).get_concrete_function(spec))
-    converter = tf.lite.TFLiteConverter.from_concrete_functions([function])
-    if form != "float":
+    spec = tf.TensorSpec({"free": (None, *shape), "unsized": (1, None, *shape[1:])}.get(form, (1, *shape)), name="x")
+    function = tf.function(lambda x: model(x)).get_concrete_function(spec)
+    if hasattr(model, "keeps_functions"):
+        converter = tf.lite.TFLiteConverter.from_concrete_functions([function], tf.Module())
+    else:
+        converter = tf.lite.TFLiteConverter.from_concrete_functions([convert_variables_to_constants_v2(function)])
+    if form not in ("float", "unsized"):
         converter.optimizations = [tf.lite.Optimize.DEFAULT]
     if form == "fp16":
         converter.target_spec.supported_types = [tf.float16]

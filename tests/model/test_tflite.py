@@ -26,6 +26,7 @@ FILES = Path(__file__).parent / "tflite_files"
 AS_IT_IS = {"file": {"encodings": "model"}}
 # Computed in float and then rounded, so up to one code away.
 ROUNDED = {"DIV", "LOG_SOFTMAX", "L2_NORMALIZATION"}
+NOT_AS_THEY_ARE = ("phases_float", "recurrent_int8", "audio_unsized")
 
 
 def file(name):
@@ -57,7 +58,9 @@ def evaluated(folder, model, x, schemes=AS_IT_IS, **keys):
     return quantscope.evaluate(config | {"model": str(model)})
 
 
-@pytest.mark.parametrize("path", sorted(set(FILES.iterdir()) - {file("spectrum_float")}), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", sorted(set(FILES.iterdir()) - {*map(file, NOT_AS_THEY_ARE)}), ids=lambda path: path.stem
+)
 def test_every_layer_gives_litert_s_tensor_from_litert_s_inputs(path):
     model, target = load_model(path), load_target("litert")
     (spec,) = model.inputs
@@ -75,6 +78,7 @@ def test_every_layer_gives_litert_s_tensor_from_litert_s_inputs(path):
         held |= results
         for name in results.keys() & indices.keys():
             ours, theirs = results[name], runtime.get_tensor(indices[name])
+            theirs = abs(theirs) if theirs.dtype.kind == "c" else theirs
             layouts = [theirs, *([theirs.transpose(0, 3, 1, 2)] if theirs.ndim == 4 else [])]
             values = ours.as_operand() if theirs.dtype.kind == "f" else ours.codes.astype(int)
             theirs = min((one for one in layouts if one.shape == values.shape), key=lambda one: abs(one - values).sum())
@@ -219,9 +223,35 @@ def test_the_docs_list_the_operators_that_are_read():
     assert set(re.findall(r"`(\w+)`", table)) == set(TRANSLATIONS)
 
 
-def test_other_operators_are_refused_by_name():
-    with pytest.raises(InputError, match=r"does not read its operator.*COMPLEX_ABS, RFFT2D"):
-        load_model(file("spectrum_float"))
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("phases_float", "does not read its operator.*REAL"), ("recurrent_int8", "SEQUENCE_LSTM .* is quantized")],
+)
+def test_other_operators_are_refused_by_name(name, message):
+    with pytest.raises(InputError, match=message):
+        load_model(file(name))
+
+
+def test_an_lstm_clips_its_cell():
+    """The first cell rises for 19 steps and falls for 11, so it ends below 0 only if it was clipped at 10."""
+    path, x = file("recurrent_float"), np.zeros((1, 30, 3), np.float32)
+    x[:, 19:, 0] = 1
+    graph = load_model(path).graph
+    (y,) = OrtSession(graph).run({graph.inputs[0].name: x}).values()
+    np.testing.assert_allclose(y, outputs_on_litert(path, x), atol=1e-5)
+
+
+def test_init_gives_a_free_length_a_size(tmp_path):
+    config = quantscope.init(file("audio_unsized"), output=tmp_path)
+    assert "shapes: {x: [1, 128, 22]}  # a guess" in config.read_text("utf-8")
+    np.savez(tmp_path / "data.npz", x=normal(10, 128, 22))
+    assert quantscope.evaluate(config, overrides=["engine=onnxruntime"]).runs["int8"].outputs[0].sqnr_db > 20
+
+
+def test_a_cut_says_that_the_file_itself_rounds_more(tmp_path):
+    config = config_for(tmp_path / "unused", {"x": normal(2, 12, 10, 3)}, AS_IT_IS)
+    report = quantscope.evaluate(config | {"model": {"path": str(file("detector_int8")), "cut": "auto"}})
+    assert any("also rounds what follows `model.cut`" in warning for warning in report.warnings)
 
 
 @pytest.mark.parametrize("kept", [0, 6, 8, 40, 0.1, 0.5, 0.9, -20])

@@ -140,8 +140,9 @@ def _tensor(tensor: Any, index: int, model: Any, content: bytes) -> FileTensor:
         "is a variable": tensor.IsVariable(),
         "has a scale for each block, or a custom one": parameters is not None and parameters.DetailsType(),
     }
+    free = tuple(axis for axis, size in enumerate(_vector(tensor, "ShapeSignature")) if size < 0)
     if obstacle := next((phrase for phrase, holds in obstacles.items() if holds), None):
-        return FileTensor(name, shape, obstacle=obstacle)
+        return FileTensor(name, shape, free, obstacle=obstacle)
     if min(shape, default=0) < 0 or not 0 <= tensor.Buffer() < model.BuffersLength() or "\0" in name:
         raise damaged(f"tensor {name!r} has no valid name, shape or buffer")
     dtype, buffer = np.dtype(kind.lower()), model.Buffers(tensor.Buffer())
@@ -155,7 +156,6 @@ def _tensor(tensor: Any, index: int, model: Any, content: bytes) -> FileTensor:
         if data.size != math.prod(shape) * dtype.itemsize:
             raise damaged(f"tensor {name!r} has {data.size} bytes, which do not fit its shape {list(shape)}")
         values = data.view(dtype).reshape(shape).copy()
-    free = tuple(axis for axis, size in enumerate(_vector(tensor, "ShapeSignature")) if size < 0)
     return FileTensor(name, shape, free, dtype, _encoding(parameters, name, shape, dtype), values)
 
 

@@ -11,6 +11,7 @@ from quantscope.core import FP32, Encoding, EngineError, InputError, InputSpec, 
 from quantscope.model.graph import Graph
 from quantscope.model.recorded import Recorded
 from quantscope.model.stand_in import unsized_inputs
+from quantscope.model.tflite.audio import AUDIO, LSTM, stood_in_for
 from quantscope.model.tflite.builder import OPSETS, GraphBuilder, UnreadForm
 from quantscope.model.tflite.call import Call
 from quantscope.model.tflite.detection import postprocess
@@ -19,7 +20,8 @@ from quantscope.model.tflite.functions import FUNCTIONS, activated
 from quantscope.model.tflite.moves import MOVES
 from quantscope.model.tflite.products import PRODUCTS
 
-TRANSLATIONS = PRODUCTS | FUNCTIONS | MOVES | {POSTPROCESS: postprocess}
+TRANSLATIONS = PRODUCTS | FUNCTIONS | MOVES | AUDIO | {POSTPROCESS: postprocess}
+_KNOWN_AS = {"QUANTIZE": "QuantizeLinear", LSTM: "LSTM"}
 # Besides those that only move data, these kernels pay no attention to scales.
 _JOINS_CODES = ("MAXIMUM", "MINIMUM")
 _COPIES_CODES = (*_JOINS_CODES, "AVERAGE_POOL_2D", "RESIZE_BILINEAR", "PADV2", "TOPK_V2")
@@ -65,12 +67,15 @@ def _refuse_unread(file: FileGraph) -> None:
         raise InputError(
             f"quantscope does not read its operator(s) {listing(unread, len(unread))}. Convert the model without them, "
             "for example without its pre- or postprocessing, or measure its ONNX export."
+            + " A Keras LSTM or GRU needs no WHILE with `unroll=True`."
+            * ("WHILE" in unread)
         )
     if not file.inputs or not file.outputs or not all(operator.outputs for operator in file.operators):
         raise damaged("its graph, or an operator, has no inputs or no outputs")
+    unneeded = stood_in_for(file)
     computed = (*file.inputs, *(tensor for one in file.operators if one.kind != "DENSIFY" for tensor in one.outputs))
     for tensor in (*file.inputs, *(tensor for one in file.operators for tensor in (*one.outputs, *one.inputs))):
-        if tensor and tensor.obstacle:
+        if tensor and tensor.obstacle and tensor not in unneeded:
             raise InputError(f"tensor {tensor.name!r} {tensor.obstacle}, which quantscope does not read. {_OTHER_WAY}")
     for tensor in computed:
         is_wide = tensor.encoding and (tensor.dtype.itemsize > 2 or tensor.encoding.axis is not None)
@@ -135,8 +140,7 @@ class _Translator:
             else:
                 label = graph.names[outputs[node.outputs[0]]] if node.outputs[0] in outputs else node.outputs[0]
             if at not in computing[1:]:
-                op = "QuantizeLinear" if call.operator.kind == "QUANTIZE" else node.op
-                graph.nodes[at] = replace(node, sources=((label, op),))
+                graph.nodes[at] = replace(node, sources=((label, _KNOWN_AS.get(call.operator.kind, node.op)),))
         return bool(computing)
 
     def _reinterpreted(self, name: str, source: Encoding, output: Encoding) -> str:
@@ -148,7 +152,8 @@ class _Translator:
     def _keep(self, call: Call, tensor: FileTensor, name: str, is_in_range: bool) -> None:
         """Ends the layer with its fused activation, and with a Clip to the range of its codes."""
         graph, steps = self.graph, [name]
-        steps.append(activated(graph, name, call.option("FusedActivationFunction", "NONE")))
+        if call.operator.kind != LSTM:  # whose activation is that of its cell
+            steps.append(activated(graph, name, call.option("FusedActivationFunction", "NONE")))
         if tensor.encoding and not is_in_range:
             steps.append(graph.clip(steps[-1], *tensor.encoding.real_range))
         name = steps[-1]
