@@ -30,7 +30,8 @@ def as_in_the_paper(weights, vectors, scales, last=127):
     """Frantar et al.'s update by the inverse Hessian, strongest input first. `weights` are [inputs, outputs]."""
     hessian = vectors.T.astype(np.float64) @ vectors
     diagonal = hessian.diagonal().copy()
-    inverse = np.linalg.inv(hessian + np.diag(0.01 * diagonal.mean() + 0.3 * len(hessian) / len(vectors) * diagonal))
+    damping = 0.01 * diagonal.mean() + (0.3 * diagonal + 0.5 * diagonal.mean()) * len(hessian) / len(vectors)
+    inverse = np.linalg.inv(hessian + np.diag(damping))
     weights, codes, scales = weights.astype(np.float64), np.zeros(weights.shape), np.broadcast_to(scales, weights.shape)
     for at in np.argsort(-diagonal):
         codes[at] = np.clip(np.rint(weights[at] / scales[at]), -last, last)

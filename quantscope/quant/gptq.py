@@ -17,8 +17,9 @@ from quantscope.quant.weights import InputStatistics, NearestRounding
 
 # Added to the diagonal, as a share of its mean.
 _DAMPING = 0.01
-# With few vectors for their length, most correlations are chance. The diagonal grows by this times length / vectors.
-_SHRINKAGE = 0.3
+# With few vectors for their length, most correlations are chance, and an input that was quiet may not stay so. Each
+# entry of the diagonal grows by these shares of itself and of the mean, times length / vectors.
+_OWN_SHRINKAGE, _MEAN_SHRINKAGE = 0.3, 0.5
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,6 @@ def _damped(hessian: Hessian, order: Array) -> Array:
         matrices[:, start : start + PANEL] = hessian.sums[parts, np.minimum(rows, columns), np.maximum(rows, columns)]
     diagonal = matrices[:, index, index]
     mean = diagonal.mean(axis=1, keepdims=True)
-    shrunk = diagonal * (1 + _SHRINKAGE * size / max(hessian.count, 1))
+    shrunk = diagonal + (_OWN_SHRINKAGE * diagonal + _MEAN_SHRINKAGE * mean) * size / max(hessian.count, 1)
     matrices[:, index, index] = shrunk + np.where(mean > 0, _DAMPING * mean, 1)
     return matrices
