@@ -11,7 +11,7 @@ from quantscope.results.inspection import PlacedLayer
 from quantscope.results.mac_split import MacSplit
 from quantscope.results.record import Record
 from quantscope.results.signoff import Basis, Digests, Objection, RuleResult, Shifts, TargetFacts, Verdict
-from quantscope.results.trace import DeviceSummary, MatchedBy, TraceSummary
+from quantscope.results.trace import FLOAT32_DB, DeviceSummary, MatchedBy, TraceSummary
 
 Status: TypeAlias = Literal["ok", "exact", "nonfinite", "zero_reference", "shape_mismatch", "data_dependent"]
 LayerArithmetic: TypeAlias = Literal["integer", "simulated", "float"]
@@ -37,9 +37,6 @@ FindingKind: TypeAlias = Literal[
     "sensitive_layer",
 ]
 GainFigure: TypeAlias = Literal["sqnr_db", "worst_channel_sqnr_db", "within_tolerance_pct", "metric"]
-
-# No 16-bit format comes this close to fp32.
-FLOAT32_DB = 100.0
 
 
 class Row(Record):

@@ -6,6 +6,10 @@ from quantscope.results.record import Record
 
 MatchedBy: TypeAlias = Literal["map", "name", "renaming", "value", "successors", "order"]
 Cause: TypeAlias = Literal["inputs", "model", "device", "encodings", "quantization", "unknown"]
+# No 16-bit format comes this close to fp32.
+FLOAT32_DB = 100.0
+# Twice the noise.
+_WORSE_DB = 3.0
 
 
 class UnmatchedTensor(Record):
@@ -55,6 +59,12 @@ class TappedOutput(Record):
     samples: int
     untapped_sqnr_db: float | None
     tapped_sqnr_db: float | None
+
+    @property
+    def is_worse_untapped(self) -> bool:
+        if self.tapped_sqnr_db is None or self.untapped_sqnr_db is None:
+            return False
+        return self.untapped_sqnr_db < min(self.tapped_sqnr_db - _WORSE_DB, FLOAT32_DB)
 
 
 class DeviceSummary(Record):

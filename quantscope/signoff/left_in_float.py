@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 
 from quantscope.results import Objection, Run
 from quantscope.results.mac_split import FloatWork, MacSplit
-from quantscope.results.report import FLOAT32_DB
+from quantscope.results.trace import FLOAT32_DB
 
 _MOST_IN_FLOAT = 0.1
 _LEAST_QUANTIZED = 0.1

@@ -145,7 +145,14 @@ def _gains_too_much(result: MetricResult) -> bool:
 def _for_trace(result: RuleResult, run: Run, trace: TraceSummary) -> RuleResult:
     """What a device's trace changes about a rule's result."""
     update = {}
-    if result.kind != "metric":
+    worse = [one.name for one in run.device.changed_by_taps if one.is_worse_untapped] if run.device else []
+    if result.kind == "layers" and result.verdict == "pass" and worse:
+        reason = (
+            f"The layers are those of the tapped model, and without the taps {worse[0]} is clearly worse. "
+            "Sign off on outputs or metrics."
+        )
+        update = {"verdict": "inconclusive", "reason": reason}
+    elif result.kind != "metric":
         if trace.reference:
             update = {"reason": f"{result.reason} Measured against the trace {trace.reference}, not the baseline."}
     elif result.samples is None and trace.missing_outputs:

@@ -72,6 +72,8 @@ def match_outputs(
     free = [name for name in tensors if name not in user_map and all(name != one for one, _ in named.values())]
     missing = [output for output in fp32 if output not in named]
     for output in missing:
+        if output in tensors and output in user_map and not free:
+            raise InputError(f"its `map` takes {output!r} for {user_map[output]!r}, which leaves none for that output.")
         name = free[0] if len(free) == len(missing) == 1 else _by_value(output, fp32[output], tensors, free)
         named[output] = name, "value"
         free.remove(name)

@@ -5,11 +5,7 @@ from collections.abc import Iterator, Mapping
 from quantscope.core import listing
 from quantscope.device.live.outputs import OutputMatch
 from quantscope.results import Row, Run
-from quantscope.results.report import FLOAT32_DB
-from quantscope.results.trace import Cause, DeviceSummary, TappedOutput, TraceSummary
-
-# Twice the noise.
-_WORSE_DB = 3.0
+from quantscope.results.trace import Cause, DeviceSummary, TraceSummary
 
 
 def as_device_run(traced: Run, device: DeviceSummary, matches: Mapping[str, OutputMatch], expected: Run | None) -> Run:
@@ -44,18 +40,12 @@ def _answer(trace: TraceSummary, device: DeviceSummary) -> tuple[Cause, str]:
     if trace.cause not in ("quantization", "unknown"):
         return trace.cause, trace.answer
     start = "No layer is at fault while the layers are exposed, but without that"
-    if worse := [one.name for one in device.changed_by_taps if _is_worse_untapped(one)]:
+    if worse := [one.name for one in device.changed_by_taps if one.is_worse_untapped]:
         return "unknown", f"{start} {listing(worse)} is clearly worse. Suspect what the runtime fuses."
     # Indices and detections change with one step of rounding, and have no SQNR to say for better or worse.
     if others := [one.name for one in device.changed_by_taps if None in (one.tapped_sqnr_db, one.untapped_sqnr_db)]:
         return "unknown", f"{start} {listing(others)} differs, so the layers cannot vouch for it. Go by its figures."
     return trace.cause, trace.answer
-
-
-def _is_worse_untapped(output: TappedOutput) -> bool:
-    if output.tapped_sqnr_db is None or output.untapped_sqnr_db is None:
-        return False
-    return output.untapped_sqnr_db < min(output.tapped_sqnr_db - _WORSE_DB, FLOAT32_DB)
 
 
 def _notes(device: DeviceSummary, traced: Run) -> Iterator[str]:

@@ -113,10 +113,13 @@ def _end_with_parent(lifeline: int) -> None:
 
 
 def main() -> None:
-    channel, lifeline = map(int, sys.argv[1:])
-    os.set_inheritable(channel, False)  # or a runner's own child would hide a crash, by keeping it open
+    descriptor, lifeline = map(int, sys.argv[1:])
+    channel = socket.socket(fileno=descriptor)
+    # Or a runner's own child would hide a crash, by keeping it open.
+    channel.set_inheritable(False)
+    os.register_at_fork(after_in_child=channel.close)
     threading.Thread(target=_end_with_parent, args=[lifeline], daemon=True).start()
     with suppress(ConnectionError):  # the command was killed, and nobody is left to tell
-        serve(socket.socket(fileno=channel))
+        serve(channel)
         return
     os.killpg(0, signal.SIGKILL)

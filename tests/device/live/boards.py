@@ -52,6 +52,8 @@ class Board:
             time.sleep(0.3)
             return result
         if how == "crash":
+            if not os.fork():  # a helper that outlives it
+                time.sleep(600)
             os.kill(os.getpid(), signal.SIGSEGV)
         return {"shape": {"y": np.zeros((1, 12), "f4")}, "missing": {}, "codes": {"y": np.zeros((1, 10), "i1")}}[how]
 

@@ -40,7 +40,7 @@ def test_whole_set_is_scored_and_signed_off_from_the_untapped_model(tmp_path):
     labels = reference_outputs(model, {"x": SAMPLES})[0].argmax(1)
     labels[:6] = (labels[:6] + 1) % 10
     options = {"gain": 0.9, "tapped_gain": 1.0, "inner": ["r", "b", "t"], "cpu_nodes": ["pool"]}
-    rules = {"rules": [{"outputs": "*", "min_sqnr_db": 30}]}
+    rules = {"rules": [{"outputs": "*", "min_sqnr_db": 30}, {"layers": "conv*", "min_sqnr_db": 30}]}
     settings = config(model, options, arrays={"x": SAMPLES, "label": labels}, metrics=["top1"], signoff=rules)
     report = quantscope.evaluate(settings, output=tmp_path / "out")
 
@@ -49,6 +49,7 @@ def test_whole_set_is_scored_and_signed_off_from_the_untapped_model(tmp_path):
     assert (run.outputs[0].samples, run.outputs[0].sqnr_db) == (24, pytest.approx(20, abs=1e-3))
     assert [(row.name, row.samples) for row in run.layers] == [("conv1", 2), ("conv2", 2), ("add", 2), ("fc", 2)]
     assert (run.trace.cause, report.verdict) == ("unknown", "fail")
+    assert [rule.verdict for rule in run.rules] == ["fail", "inconclusive"]
     assert [(one.name, one.samples) for one in run.device.changed_by_taps] == [("y", 2)]
     summary = (tmp_path / "out/summary.md").read_text()
     assert "Changed by exposing the layers" in summary and "own CPU kernels: 1 node" in summary
@@ -102,6 +103,11 @@ def test_layout_holds_at_lengths_that_make_layouts_alike(is_flat):
         assert np.array_equal(match.restore(stored(values), "y", values, "0").codes, values)
     with pytest.raises(InputError, match="Check that the device runs this model"):
         match.restore(stored(first), "y", values, "0")
+
+
+def test_map_that_takes_an_output_away_is_named():
+    with pytest.raises(InputError, match="takes 'y' for 'logit'"):
+        match_outputs({"y": Tensor.plain(SAMPLES)}, {"y": SAMPLES}, {}, {"y": "logit"}, ())
 
 
 def test_index_that_changes_with_the_taps_is_not_called_worse():
