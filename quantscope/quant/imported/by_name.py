@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from quantscope.core import Encoding, InputError
-from quantscope.core.formats import FORMATS, FP32, INT16
+from quantscope.core.formats import FP32, INT16
 from quantscope.model import Layer, Model, Network, operators
 from quantscope.quant.imported.placed import Placed
 from quantscope.quant.imported.quantizers import Quantizer, Quantizers
@@ -68,7 +68,7 @@ def before_activation(layer: Layer) -> list[str]:
 def _activation(quantizer: Quantizer, origin: str) -> Encoding:
     if not quantizer.format.is_integer:
         return Encoding.of(quantizer.format.dtype)
-    if quantizer.format.name not in FORMATS or quantizer.scale.size > 1:
+    if quantizer.format.bits not in (8, 16) or quantizer.scale.size > 1:
         raise InputError(
             f"{origin} is an activation with {quantizer.format.bits} bits and {quantizer.scale.size} scale(s). "
             "Only 8 and 16 bits with one scale a tensor are supported."
