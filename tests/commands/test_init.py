@@ -95,3 +95,9 @@ def test_a_stateful_model_runs_on_sequences(tmp_path):
         np.savez(tmp_path / "data.npz", x=x, label=labels.astype(int))
         overrides = ["engine=onnxruntime", "schemes={int8: {precision: int8}}", "compare.samples=2"]
         assert quantscope.evaluate(tmp_path / "config.yaml", overrides=overrides).baseline.metrics == {"auc": 1}
+
+
+def test_a_metric_is_guessed_where_the_state_is_the_first_output(tmp_path):
+    text = """m (float[1, 4] x, float[1, 4] h) => (float[1, 4] hn, float[1, 1] p) {
+        a = Add(x, h) hn = Tanh(a) d = MatMul(hn, w) p = Sigmoid(d) }"""
+    assert written(save_model(tmp_path, text, w=normal(4, 1)))["metrics"] == ["auc"]

@@ -65,8 +65,10 @@ def guess_task(model: Model, target: Target, metadata: Mapping[str, str], vocabu
         task = replace(task, note=f"No metric was guessed, since the model does not run on made-up inputs: {failure}")
         return replace(task, preprocess=guess_preprocess(image, image.sides(_SIDES[0]), None, None)) if image else task
 
-    if model.graph.outputs[0] in state.values():  # metrics read the first output
+    if not (results := tuple(name for name in model.graph.outputs if name not in state.values())):
         return task
+    # Metrics pass over the state.
+    tried = replace(tried, network=replace(tried.network, graph=replace(tried.network.graph, outputs=results)))
     sides = [feed[image.spec.name].shape[axis] for axis in image.axes] if image else []
     task = (image and _detector(tried, sides)) or _ctc(tried, task, vocabulary) or _classifier(tried, task) or task
     kind = task.postprocess["decoder"].value if task.postprocess else None
