@@ -56,3 +56,5 @@ function showTooltip(event, ...children) {
 function hideTooltip() {
   byId("tooltip").hidden = true;
 }
+
+const withModule = (row) => (row.module ? `${row.name} (${row.module})` : row.name);

@@ -74,7 +74,8 @@ function drawWeakest(page) {
   const { run } = page;
   const order = worstFirst(run);
   const item = (row) => {
-    const link = html("a", { class: "name", href: "#layers", onclick: () => page.reveal(run, row.position) }, row.name);
+    const onclick = () => page.reveal(run, row.position);
+    const link = html("a", { class: "name", href: "#layers", onclick }, withModule(row));
     return html("li", {}, link, html("span", {}, isBroken(row) ? statusText(row) : withUnit(row[order.key])));
   };
   const rows = sortedRows(run.rows, order).slice(0, run.findings.length ? WEAKEST_LAYERS / 2 : WEAKEST_LAYERS);

@@ -104,7 +104,7 @@ function tableRow(page, columns, row) {
     if (key === "name") {
       const flag =
         row.findings[0] && html("span", { class: `flag ${row.findings[0].severity}`, title: row.findings[0].kind });
-      const name = row.module ? `${row.name} (${row.module})` : row.name;
+      const name = withModule(row);
       return html(
         "td",
         { class: "name", title: visible(name) },
