@@ -40,6 +40,12 @@ def test_each_further_fault_is_blamed_with_all_before_it(tmp_path, seed, bits, r
         assert set(blamed(run)) == {("device_fault", LAYERS[name]) for name in faults}
 
 
+def test_a_row_of_wrong_scales_does_not_pass_for_equalization(tmp_path):
+    model, faults = cnn(tmp_path), {name: lambda values: 1.15 * values for name in ("r1", "r2", "c")}
+    run = judge(model, run_board(model, IMAGES, bits=8, faults=faults))
+    assert (blamed(run), run.trace.rescaled_layers) == ([("device_fault", LAYERS[name]) for name in faults], [])
+
+
 def dense_chain(folder, offsets, target="generic", bare=False):
     """Four dense layers in QDQ form, and their codes by hand. `offsets` are added to a layer's codes, by its number."""
     random, scale = np.random.default_rng(0), 0.25

@@ -43,6 +43,7 @@ def fit_gains(view: DeviceView) -> None:
         if not readers[tensor] or not _may_have_gains(view, tensor):
             continue
         replay = _replay(view, tensor)
+        _drop_wrong_scales(view, replay, fitted)
         if donor := _share_gains(view, replay, readers):
             fitted = dict.fromkeys((*sources[tensor], tensor), fitted[donor]) | fitted
         elif residual := _fit_own_gains(view, replay):
@@ -50,6 +51,20 @@ def fit_gains(view: DeviceView) -> None:
     for tensor in (name for name in reversed(list(sources)) if name in fitted and name in view.gains):
         if not _is_undone(view, tensor, fitted[tensor], readers[tensor]):
             del view.gains[tensor]
+
+
+def _drop_wrong_scales(view: DeviceView, replay: LayerReplay, fitted: Mapping[str, Residual]) -> None:
+    """Take one gain for all channels from an input, if this layer evidently read it as it is.
+
+    Left in, it would give this layer gains too, and a row of wrong scales would pass for equalization.
+    """
+    sources = replay.segment.sources
+    uniform = tuple(name for name in sources if name in view.gains and _spread(fitted[name]) < _UNIFORM_SPREAD)
+    if uniform and replay.segment.has_weights and not _multiplies_by_constant(replay.segment):
+        as_held, undone = _without_gains(replay, uniform), replay.residual()
+        if as_held.noise - as_held.noise_from_gain < _TELLING_RATIO * (undone.noise - undone.noise_from_gains):
+            for name in uniform:
+                del view.gains[name]
 
 
 def _fit_own_gains(view: DeviceView, replay: LayerReplay) -> Residual | None:
