@@ -445,3 +445,18 @@ def test_a_files_external_data_is_hashed_for_the_cache_and_for_verify(tmp_path, 
     assert save_with_scale(0.5) == before
     assert not quantscope.verify(tmp_path / "out").ok
     assert run_with(model, tmp_path / "q.onnx", cache=True).outputs[0].scale == 0.5
+
+
+def test_layers_that_the_quantizer_merged_share_its_encodings(tmp_path):
+    head = "g (float[N, 3, 8, 8] x) => (float[N, 3, 8, 8] low, float[N, 3, 8, 8] high)"
+    model = save_model(tmp_path, f"{head} {{ a = Tanh(x) low = Sub(x, a) b = Tanh(x) high = Add(x, b) }}")
+    scales = {"x": 0.03, "b": 0.01, "low": 0.02, "high": 0.04}
+
+    def rounded(name, source, result):
+        return f"{name}q = QuantizeLinear({source}, {name}s, z) {result} = DequantizeLinear({name}q, {name}s, z)"
+
+    merged = f"""{head} {{ {rounded("x", "x", "xr")} b = Tanh(xr) {rounded("b", "b", "br")}
+        d = Sub(xr, br) {rounded("low", "d", "low")} s = Add(xr, br) {rounded("high", "s", "high")} }}"""
+    file = save_model(tmp_path, merged, file="q.onnx", z=np.int8(0), **{f"{k}s": v for k, v in scales.items()})
+    found = {name: float(one.scale) for name, one in imported(model, file)[0].activations.items()}
+    assert found == pytest.approx({**scales, "a": 0.01})

@@ -9,6 +9,7 @@ import numpy as np
 from quantscope.core import Encoding, EngineError, InputError, Tensor
 from quantscope.model import Layer, Model, Network, Recorded, build_network, load_model, operators
 from quantscope.model.passes.qdq import QUANTIZE
+from quantscope.model.repeats import find_repeats
 from quantscope.quant.imported.by_name import before_activation
 from quantscope.quant.imported.placed import Placed, QdqFile
 from quantscope.quant.imported.weights import SAME_WEIGHTS_DB, Originals, sqnr_db, stands_for, with_folded_gain
@@ -37,6 +38,7 @@ def place_by_structure(path: Path, model: Model, network: Network, target: Targe
     pairing = _Pairing(theirs, quantized.recorded, network, Originals(model), inputs)
     for layer in theirs.layers:
         pairing.add(layer)
+    pairing.share_with_repeats()
     pairing.placed.obstacles += [
         f"has more {op} nodes than {model.path.name}"
         for op in _activations(theirs) - _activations(network) - _spelt_out(network)
@@ -79,6 +81,7 @@ class _Pairing:
         self.twins = dict(inputs)
         self.placed = Placed("QDQ model", QdqFile(theirs, recorded, inputs))
         self.owners = {name: layer for layer in ours.layers for name in (*ours.inner_tensors(layer), *layer.outputs)}
+        self.repeats = find_repeats(ours)
         self.readers: dict[frozenset[str], list[Layer]] = defaultdict(list)
         for layer in ours.layers:
             self.readers[frozenset(map(self._root, layer.inputs))].append(layer)
@@ -91,7 +94,15 @@ class _Pairing:
         while layer and layer.op in _OPTIONAL and len(layer.inputs) == 1:
             tensor = layer.inputs[0]
             layer = self.ours.layer_of.get(tensor)
-        return tensor
+        return self.repeats.get(tensor, tensor)
+
+    def share_with_repeats(self) -> None:
+        """Where the file has merged layers that compute the same, the one that it kept stands for all."""
+        activations = self.placed.activations
+        kept = {self.repeats.get(name, name): encoding for name, encoding in activations.items()}
+        for name in (*self.repeats, *self.repeats.values()):
+            if (encoding := kept.get(self.repeats.get(name, name))) and self.owners[name] not in self.taken:
+                activations.setdefault(name, encoding)
 
     def add(self, layer: Layer) -> None:
         only_quantizes = set(layer.node_ops) == {QUANTIZE}
