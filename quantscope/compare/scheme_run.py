@@ -49,6 +49,7 @@ def describe_scheme(
     if engine.build:
         layers, outputs = rows_as_built(engine.build, plan.network, layers, outputs)
         notes += scheme_notes(engine.build, plan.network)
+    stepped = {name for names in plan.network.tied_ranges for name in names}
     return Run(
         source="scheme",
         engine=engine.name,
@@ -62,6 +63,7 @@ def describe_scheme(
         outputs=outputs,
         metrics=metrics,
         float_nodes=[FloatNode(name=node.name, op=node.kind) for node in plan.network.float_nodes],
+        is_unrolled=any(row.scale is not None and row.tensor in stepped for row in layers),
         cpu_layers=[
             PlacedLayer(name=step.name, op=step.op, placement="cpu", macs=step.macs, **asdict(off))
             for step, off in steps_on_cpu(plan.network, plan.target).items()

@@ -152,6 +152,8 @@ class Run(Record):
     along_time: list[AlongTime] = []
     metrics: dict[str, MetricResult] = {}
     float_nodes: list[FloatNode] = []
+    # Whether a recurrent layer or a loop is quantized as plain layers for each step.
+    is_unrolled: bool = False
     cpu_layers: list[PlacedLayer] = []
     uncompared_layers: list[str] = []
     trace: TraceSummary | None = None

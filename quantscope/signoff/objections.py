@@ -87,6 +87,13 @@ def _doubts(report: Report, run: Run, paired: Paired | None, scoreboard: Scorebo
             f"simulated in float, first {simulated[0].name}. {fix}."
         )
         yield Objection(kind="simulated", verdict="inconclusive", message=message)
+    if run.is_unrolled and report.target and report.target.bit_exact:
+        message = (
+            f"Target {report.target.name} defines exact integer arithmetic, but a recurrent layer or a loop was "
+            "unrolled here, and the runtime's own kernel may lose much more. Sign off on a device, or export plain "
+            "nodes."
+        )
+        yield Objection(kind="simulated", verdict="inconclusive", message=message)
 
 
 def _weak_samples(run: Run) -> Iterator[Objection]:

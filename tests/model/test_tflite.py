@@ -10,7 +10,7 @@ import pytest
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from flatbuffers import flexbuffers
-from tiny import config_for, normal, rows_of, sqnr
+from tiny import config_for, normal, rows_of, save_model, sqnr
 
 import quantscope
 from quantscope.core import InputError, Tensor
@@ -239,6 +239,14 @@ def test_an_lstm_clips_its_cell():
     graph = load_model(path).graph
     (y,) = OrtSession(graph).run({graph.inputs[0].name: x}).values()
     np.testing.assert_allclose(y, outputs_on_litert(path, x), atol=1e-5)
+
+
+def test_an_unrolled_lstm_cannot_pass_for_litert_s_kernel(tmp_path):
+    text = "g (float[2, 1, 3] x) => (y) { y = LSTM<hidden_size = 1>(x, w, r) }"
+    model = save_model(tmp_path, text, w=normal(1, 4, 3), r=normal(1, 4, 1))
+    signoff = {"rules": [{"outputs": "*", "min_sqnr_db": 10}]}
+    run = evaluated(tmp_path, model, normal(8, 2, 1, 3), {"int8": {"precision": "int8"}}, signoff=signoff).runs["int8"]
+    assert any("was unrolled here" in objection.message for objection in run.objections)
 
 
 def test_init_gives_a_free_length_a_size(tmp_path):
