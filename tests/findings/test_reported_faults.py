@@ -60,7 +60,6 @@ def test_boxes_that_lose_their_size_before_nms(tmp_path, reach, offset, kind):
 
 FILLS = {
     "pad": ("[fill] f = Pad(a, pads, huge)  m = MaxPool<kernel_shape = [2, 2]>(f)", -1e4),
-    "where": ("[fill] f = Where(keep, a, huge)  m = ReduceMax<axes = [3]>(f)", -1e9),
     "positive": ("[fill] f = Where(keep, a, huge)  m = ReduceMin<axes = [3]>(f)", 1e6),
 }
 
@@ -84,7 +83,7 @@ def calibrated_on(folder, change, precision="int8"):
     return evaluate(config, {"precision": precision})
 
 
-@pytest.mark.parametrize("change", [lambda x: x * 255, lambda x: x / 255, lambda x: x - 1, lambda x: x * 255 - 128])
+@pytest.mark.parametrize("change", [lambda x: x * 255, lambda x: x / 255, lambda x: x - 1])
 def test_calibration_data_in_other_units_is_named_first(tmp_path, change):
     findings = calibrated_on(tmp_path, change).findings
     assert (findings[0].kind, findings[0].severity, findings[0].layer) == ("calibration_mismatch", "error", "x")

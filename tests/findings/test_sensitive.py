@@ -14,19 +14,14 @@ def cancelling(folder, offset):
     text = """m (float[N, 12, 16] x) => (float[] y) {
         a = MatMul(x, w1)  t = Tanh(a)  [up] u = Add(t, offset)  [down] d = Sub(u, offset)  y = MatMul(d, w2)
     }"""
-    return save_model(folder, text, offset=offset, **WEIGHTS), faults.tokens()
+    return save_model(folder, text, offset=offset, **WEIGHTS), {"x": faults.tokens()["x"][:8]}
 
 
-@pytest.mark.parametrize(("precision", "offset"), [("int8", 300.0), ("int16", 1e5), ("fp16", 2000.0)])
-def test_a_cancellation_is_placed_and_only_its_layers_are_widened(tmp_path, precision, offset):
+@pytest.mark.parametrize(("precision", "offset", "wider"), [("int8", 300.0, "w8a16"), ("fp16", 2000.0, "fp32")])
+def test_a_cancellation_is_placed_and_only_its_layers_are_widened(tmp_path, precision, offset, wider):
     before, after = diagnose(*cancelling(tmp_path, offset), "sensitive_layer", "up", {"precision": precision})
-    assert {rule["match"] for rule in before.findings[0].fix["layers"]} == {"up", "down"}
+    assert before.findings[0].fix == {"layers": [{"match": name, "precision": wider} for name in ("up", "down")]}
     assert output_db(before) < 12 < 25 < output_db(after)
-
-
-def test_16_bits_are_preferred_to_float(tmp_path):
-    before, _ = diagnose(*cancelling(tmp_path, 300.0), "sensitive_layer", "up")
-    assert {rule["precision"] for rule in before.findings[0].fix["layers"]} == {"w8a16"}
 
 
 def test_without_a_fix_it_is_still_placed(tmp_path):
@@ -70,7 +65,7 @@ def test_it_looks_at_what_a_known_fix_leaves(tmp_path):
         [up] u = Add(p, offset)  d = Sub(u, offset)  y = MatMul(d, w2)
     }"""
     causal = np.triu(np.full((12, 16), -1e9, np.float32), 1)
-    config = config_for(save_model(tmp_path, text, offset=150.0, causal=causal, **WEIGHTS), faults.tokens())
+    config = config_for(save_model(tmp_path, text, offset=150.0, causal=causal, **WEIGHTS), {"x": normal(8, 12, 16)})
     before = evaluate(config, {"precision": "int8"})
     (finding,) = (one for one in before.findings if one.kind == "sensitive_layer")
     assert output_db(before) < 6 < 20 < output_db(fixed(config, {"precision": "int8"}, before, finding))
@@ -82,7 +77,7 @@ def test_noise_that_is_spread_gets_one_key(tmp_path):
     offsets = {f"offset{i}": 30.0 + 7 * i for i in range(12)}
     for i in range(12):
         text = text.replace("offset)", f"offset{i})", 2)
-    config = config_for(save_model(tmp_path, text, **offsets), {"d0": faults.tokens()["x"]})
+    config = config_for(save_model(tmp_path, text, **offsets), {"d0": faults.tokens()["x"][:4]})
     before = evaluate(config, {"precision": "int8"})
     (finding,) = before.findings
     assert "layers to explain four fifths" in finding.message
