@@ -51,9 +51,11 @@ class LiteRtRunner:
             interpreter.allocate_tensors()
         for one, values in zip(details, fed, strict=True):
             interpreter.set_tensor(one["index"], values)
+        interpreter.reset_all_variables()  # a fused LSTM would start from the last sample's state
         interpreter.invoke()
         held = [*zip(details, fed, strict=True)] if all_layers else []
         held += [(one, interpreter.get_tensor(one["index"])) for one in interpreter.get_output_details()]
+        held = [pair for pair in held if pair[1].dtype.kind != "c"]
         taken: set[str] = set()
         # Outputs claim their names first, so that they have the same ones in both interpreters.
         first = sorted(held, key=lambda pair: pair[0]["index"] not in self._output_indices)

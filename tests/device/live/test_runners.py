@@ -2,6 +2,7 @@
 
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 import flatbuffers
 import numpy as np
@@ -65,6 +66,15 @@ def test_litert_keeps_the_layout_on_a_sample_that_fits_both_ways(tmp_path):
         sample = SAMPLES[:1, ..., :width]
         codes = np.clip(np.rint(32 * sample.transpose(0, 2, 3, 1)), -128, 127)
         assert np.array_equal(runner.run({"x": sample}, all_layers=False)["reversed"].codes, codes[..., ::-1])
+
+
+@pytest.mark.parametrize(("name", "shape"), [("recurrent", (1, 30, 3)), ("spectrum", (1, 40))])
+def test_litert_starts_each_sample_afresh_and_hands_over_real_numbers(name, shape):
+    runner = LiteRtRunner(Path(__file__).parents[2] / f"model/tflite_files/{name}_float.tflite", {})
+    first, second = (runner.run({"x": normal(*shape)}, all_layers=True) for _ in range(2))
+    assert all(
+        one.codes.dtype.kind != "c" and np.array_equal(one.codes, second[key].codes) for key, one in first.items()
+    )
 
 
 def test_litert_refuses_other_files_and_unknown_options(tmp_path):
