@@ -78,7 +78,8 @@ def run_device(
         opened = replace(opened, dataset=dataset, scorer=scorer)
         paired = Paired(measured.records[name], measured.records[BASELINE], sampling)
         uneven = uneven_findings(experiment.network, own, scorer, paired, dataset, config.seed)
-        traced = describe_trace(name, opened, diagnosis, None, measured, config.seed, folder, uneven)
+        predicted = runs.get(source.expected or "")
+        traced = describe_trace(name, opened, diagnosis, None, measured, config.seed, folder, uneven, predicted)
     summary = DeviceSummary(
         runner=_runner_name(source),
         runtime=process.opened.runtime,
@@ -87,7 +88,7 @@ def run_device(
         cpu_nodes=list(recording.cpu_nodes),
         changed_by_taps=changed,
     )
-    run = as_device_run(traced, summary, recording.matches, runs.get(source.expected or ""))
+    run = as_device_run(traced, summary, recording.matches)
     run = run.model_copy(update={"along_time": time_rows(own.along_time, experiment.network.state)})
     return run, trace_details(name, opened, measured)
 

@@ -123,21 +123,22 @@ def nonfinite_findings(diagnosis: Diagnosis, layers: Sequence[Row], outputs: Seq
             reached.add(tensor)
         if tensor not in rows or is_inherited:
             continue
+        is_judged = any(row.tensor == tensor and row.nonfinite_values for row in layers)
         message = (
             f"The device's {rows[tensor].trace_name!r} holds {rows[tensor].nonfinite_values:,} NaN or infinite "
-            f"value(s) where the baseline has none. {_first_nonfinite(matched, tensor)} "
+            f"value(s) where the baseline has none. {_first_nonfinite(matched, tensor, is_judged)} "
             f"In all, {len(rows)} tensor(s) of the trace have some."
         )
         yield Finding(kind="nonfinite", severity="error", layer=rows[tensor].name, message=message)
 
 
-def _first_nonfinite(matched: MatchedTrace, tensor: str) -> str:
+def _first_nonfinite(matched: MatchedTrace, tensor: str, is_judged: bool) -> str:
     for position, sample in enumerate(matched.trace.samples):
         values = matched.read(tensor, position).dequantize()
         masks = np.isneginf(values) & (tensor in matched.network.mask_levels)
         if len(places := np.argwhere(~np.isfinite(values) & ~masks)):
             return f"The first is {values[tuple(places[0])]} at {places[0].tolist()} on sample {sample}."
-    return "All are minus infinity."
+    return "All are minus infinity." if is_judged else "None is in the runs whose layers were compared."
 
 
 def encoding_findings(diagnosis: Diagnosis, rows: Sequence[Row], scheme: str) -> Iterator[Finding]:

@@ -15,6 +15,9 @@ _LITTLE_COVERAGE = 0.5
 _WORSE_DB = 3.0
 # Errors this small say nothing about a device.
 _HARMLESS_DB = 60.0
+# Rounding flips some of an output's integers, but seldom a fifth.
+_LEAST_EQUAL_PCT = 80.0
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 def find_gaps(
@@ -35,8 +38,14 @@ def find_gaps(
         yield f"the tensor(s) {listing(strays)} match no layer"
     if unconfirmed := list(_unconfirmed_outputs(diagnosis)):
         yield f"the output(s) {listing(unconfirmed)} cannot be judged, and differ from their replay"
-    if _is_worse_later(layers, outputs):
+    if any((row.max_abs_error or 0) > _LARGEST_FLOAT32 for row in (*layers, *outputs)):
+        yield "some values are beyond the range of float32"
+    judged = {row.tensor: row for row in layers}
+    if any(_is_worse_later(row, judged[row.tensor]) for row in outputs if row.tensor in judged):
         yield "the outputs are worse on the samples that were not judged"
+    partly = (row for row in outputs if row.samples > len(diagnosis.view.positions))
+    if flipped := [row.name for row in partly if row.equal_pct is not None and row.equal_pct < _LEAST_EQUAL_PCT]:
+        yield f"many values of {listing(flipped)} are wrong, and not all samples were judged"
 
 
 def _stray_tensors(diagnosis: Diagnosis) -> Iterator[str]:
@@ -71,11 +80,9 @@ def _unconfirmed_outputs(diagnosis: Diagnosis) -> Iterator[str]:
                 break
 
 
-def _is_worse_later(layers: Sequence[Row], outputs: Sequence[Row]) -> bool:
-    """Whether an output is clearly worse over all samples than on those that were judged."""
-    judged = {row.tensor: row.sqnr_db for row in layers}
-    return any(
-        row.sqnr_db < min(early - _WORSE_DB, _HARMLESS_DB)
-        for row in outputs
-        if row.sqnr_db is not None and (early := judged.get(row.tensor)) is not None
-    )
+def _is_worse_later(output: Row, judged: Row) -> bool:
+    """Whether it is clearly worse over all samples than on the judged ones, and than its scheme is on all."""
+    if output.sqnr_db is None or judged.sqnr_db is None:
+        return False
+    usual = judged.sqnr_db if output.expected_sqnr_db is None else min(judged.sqnr_db, output.expected_sqnr_db)
+    return output.sqnr_db < min(usual - _WORSE_DB, _HARMLESS_DB)

@@ -28,13 +28,20 @@ def describe_trace(
     seed: int,
     folder: Path | None,
     uneven: Sequence[Finding],
+    expected: Run | None = None,
 ) -> Run:
-    """Reproducers go into `folder`, where there is one."""
+    """Reproducers go into `folder`, where there is one.
+
+    `expected` is the `expect` scheme's run, where `measured` has that scheme on only some of the samples.
+    """
     matched, names = trace.matched, trace_row_names(diagnosis.matched)
     differences = find_differences(matched, reference.matched, diagnosis.view.positions) if reference else {}
     if reference:
         diagnosis = with_departures(diagnosis, reference, differences, str(trace.reference))
     layers, outputs = trace_rows(diagnosis, measured.statistics[name], measured.statistics.get(trace.expect or ""))
+    if expected:
+        predicted = {row.tensor: row.sqnr_db for row in expected.outputs}
+        outputs = [row.model_copy(update={"expected_sqnr_db": predicted.get(row.tensor)}) for row in outputs]
     faults, reproducers = _faults(name, diagnosis, names, folder)
     findings = [
         *wording.input_findings(diagnosis, names),

@@ -9,6 +9,8 @@ from typer.testing import CliRunner
 
 import quantscope
 from quantscope.cli import app
+from quantscope.device.gaps import _is_worse_later
+from quantscope.results import Row
 
 ATTENTION = ("q", "k", "s", "a", "p", "y")
 
@@ -117,3 +119,24 @@ def test_a_gain_in_a_model_output_is_never_divided_out(tmp_path):
     expected = sqnr(reference_outputs(model, {"x": IMAGES})[1], np.multiply(*dump["r1"]))
     assert run.outputs[1].sqnr_db == pytest.approx(expected, abs=0.01)
     assert blamed(run)[0] == ("device_fault", "conv1")
+
+
+@pytest.mark.parametrize(("expected", "later", "is_worse"), [(None, 24, True), (25, 24, False), (25, 20, True)])
+def test_later_samples_may_be_as_bad_as_the_scheme_predicts(expected, later, is_worse):
+    output = Row.model_construct(sqnr_db=later, expected_sqnr_db=expected)
+    assert _is_worse_later(output, Row.model_construct(sqnr_db=30)) == is_worse
+
+
+def test_indices_that_go_wrong_after_the_judged_samples_are_not_cleared(tmp_path):
+    text = "g (float[N, 40] x) => (int64[N] k) { [tanh] t = Tanh(x) [pick] k = ArgMax<axis = 1, keepdims = 0>(t) }"
+    model, samples = save_model(tmp_path, text), normal(6, 40)
+    picked = samples.argmax(1) + (np.arange(6) >= 2)
+    trace = save_dump(tmp_path / "dump", {"t": (np.tanh(samples), None), "k": (picked, None)})
+    run = quantscope.compare(model, trace, inputs=save_inputs(model, samples), samples=2).runs["device"]
+    assert run.trace.cause == "unknown" and "many values of k are wrong" in run.trace.answer
+
+
+def test_values_beyond_float32_are_not_cleared(tmp_path):
+    model = cnn(tmp_path)
+    dump = run_board(model, IMAGES, bits=None)
+    assert judge(model, dump | {"y": (dump["y"][0].astype("f8") * 1e300, None)}).trace.cause != "quantization"

@@ -110,3 +110,24 @@ def test_whole_pixels_do_not_make_a_float_device_a_quantized_one(model):
     pixels, faults = np.rint(IMAGES * 20), {"r1": lambda values: values * (1 + normal(*values.shape, scale=0.015))}
     run = judge(model, {"x": (pixels, None)} | run_board(model, pixels, bits=None, faults=faults), pixels)
     assert blamed(run) == [("device_fault", "conv1")]
+
+
+@pytest.mark.parametrize(("error", "found"), [(1e-7, []), (1e-3, [("device_fault", "again")])])
+def test_mean_of_centred_values_is_judged_by_the_size_of_its_terms(tmp_path, error, found):
+    text = """g (float[N, 40, 32] x) => (float[N, 40, 32] y) {
+        [mean] m = ReduceMean<axes = [2]>(x) [centre] c = Sub(x, m)
+        [again] z = ReduceMean<axes = [2]>(c) [out] y = Sub(c, z) }"""
+    model, samples = save_model(tmp_path, text), normal(2, 40, 32)
+    faults = {"z": lambda values: values + normal(*values.shape, scale=error)}
+    run = judge(model, run_board(model, samples, ("m", "c", "z", "y"), bits=None, faults=faults), samples)
+    assert (blamed(run), run.trace.cause) == (found, "device" if found else "quantization")
+
+
+def test_tensor_held_under_the_name_of_its_transpose_takes_no_other_entry(tmp_path):
+    text = """g (float[N, 3, 12, 12] x) => (float[N, 12, 12, 3] y) {
+        [double] a = Add(x, x) [elu] e = Elu(a) [move] y = Transpose<perm = [0, 2, 3, 1]>(e) }"""
+    model = save_model(tmp_path, text)
+    dump = run_board(model, IMAGES, ("a", "y"), bits=None)
+    dump["helper"] = np.maximum(dump["a"][0], 0), None
+    run = judge(model, dump)
+    assert (blamed(run), matches(run)) == ([], {"a": "a", "y": "y"})

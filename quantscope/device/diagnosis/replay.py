@@ -23,6 +23,9 @@ _FEW_VALUES = 32
 # that devices read from tables, and for bfloat16 or saturation in tensors that the trace lacks.
 _FLOOR, _CURVE_FLOOR, _HIDDEN_FLOOR = 1e-6, 1e-5, 1e-4
 _PLAIN = operators.WEIGHTED | operators.MOVES_DATA | operators.POOLS | {"Add", "Sub", "Mul", "Relu", "Clip", "Concat"}
+_SUMS = {"ReduceMean", "ReduceSum", "GlobalAveragePool", "AveragePool"}
+# Of a float32 sum in any order, as a share of the sum of its terms' sizes.
+_SUM_ERROR = 2.0**-20
 _SPATIAL = (operators.POOLS | operators.CONVOLUTIONS | {"Pad", "Resize"}) - {"GlobalAveragePool", "GlobalMaxPool"}
 
 
@@ -99,6 +102,8 @@ class LayerReplay:
         self.view, self.segment, self.network = view, segment, view.network
         self.tensor = segment.outputs[0]
         self._is_spatial = any(node.kind in _SPATIAL for node in segment.nodes)
+        computing = {node.kind for node in segment.nodes} - operators.MOVES_DATA
+        self._only_sums = bool(computing) and computing <= _SUMS
 
     @cached_property
     def axis(self) -> int | None:
@@ -156,7 +161,17 @@ class LayerReplay:
             raise InputError(
                 f"The size of {self.tensor!r} depends on the values before it. Leave it out of the trace with `map`."
             )
+        if self._only_sums:
+            # Terms that cancel, as in the mean of centred values, leave only the rounding of float32 sums.
+            sizes = self.segment.run({name: _size(values) for name, values in inputs.items()})[self.tensor]
+            with np.errstate(invalid="ignore"):
+                is_same = np.isfinite(sizes) & (np.abs(held.values - replayed) <= _SUM_ERROR * sizes)
+            replayed = np.where(is_same, held.values, replayed)
         return Pair.of(replayed, held, self.axis, self.network.mask_levels.get(self.tensor))
+
+
+def _size(values: Array) -> Array:
+    return np.abs(values) if values.dtype.kind == "f" else values
 
 
 def _budget(pair: Pair, noise_model: tuple[Array, list[Array]] | None, floor: float) -> ErrorBudget:

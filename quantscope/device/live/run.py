@@ -8,25 +8,20 @@ from quantscope.results import Row, Run
 from quantscope.results.trace import Cause, DeviceSummary, TraceSummary
 
 
-def as_device_run(traced: Run, device: DeviceSummary, matches: Mapping[str, OutputMatch], expected: Run | None) -> Run:
-    """`expected` is the run of the scheme that the device is held against."""
+def as_device_run(traced: Run, device: DeviceSummary, matches: Mapping[str, OutputMatch]) -> Run:
     assert traced.trace
-    predicted = {row.tensor: row.sqnr_db for row in expected.outputs} if expected else {}
 
     def matched(row: Row) -> Row:
         match = matches.get(row.tensor)
         return row.model_copy(update={"matched_by": match.matched_by, "trace_layout": match.reading}) if match else row
 
-    outputs = [
-        matched(row).model_copy(update={"expected_sqnr_db": predicted.get(row.tensor)}) for row in traced.outputs
-    ]
     cause, answer = _answer(traced.trace, device)
     summary = {"samples": device.samples, "cause": cause, "answer": answer}
     return traced.model_copy(
         update={
             "source": "device",
             "layers": [matched(row) for row in traced.layers],
-            "outputs": outputs,
+            "outputs": [matched(row) for row in traced.outputs],
             "trace": traced.trace.model_copy(update=summary),
             "device": device,
             "notes": [*traced.notes, *_notes(device, traced)],

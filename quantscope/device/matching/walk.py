@@ -4,6 +4,7 @@ Comparing with the baseline would lose every tensor after a fault. This way only
 is placed by its successors: the right entry, fed to them, gives tensors that the trace also holds.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 
@@ -218,6 +219,8 @@ class Walk:
         ranked = self._ranked(alike or entries[:1], tensor, predicted)
         ahead = self._forecast.supposing({})
         best = next((fit for fit in ranked if fit.score >= LIKELY_DB and not self._has_rival(fit, ahead)), None)
+        if best and self._is_held_moved(tensor, predicted, best):
+            return
         if best and (_is_sure(best) or (best.entry is following and best.score >= _GOOD_DB - 3)):
             is_close = any(abs(other.score - best.score) <= 1 and not _is_copy(other, best) for other in ranked)
             is_small = predicted.size < _FEW_VALUES and len(candidates) > 1
@@ -225,6 +228,22 @@ class Walk:
             self._settle(tensor, best, predicted)
         elif not self._place_by_successors(tensor, predicted, entries, best, following) and best:
             self._weak.append((tensor, best))
+
+    def _is_held_moved(self, tensor: str, predicted: Array, best: Fit) -> bool:
+        """Whether the tensor's real entry has the name of the transpose or reshape after it, and `best` is another."""
+        reader = self._network.graph.sole_consumer(tensor)
+        if reader is None or reader.kind not in operators.MOVES_DATA or reader.writes[0] not in self._claims:
+            return False
+        if math.prod(self._network.shapes[moved := reader.writes[0]]) != predicted.size:
+            return False
+
+        def score(values: Array) -> float:
+            result = self._forecast.supposing({tensor: values})(moved)
+            fit = None if result is None else self._pool.fit(self._claims[moved][0].entry, moved, result)
+            return fit.score if fit else 0.0
+
+        own, theirs = score(predicted), score(self._finite(best.values, predicted))
+        return own >= _GOOD_DB and own > theirs + CLEAR_DB
 
     def _ranked(self, entries: list[TraceEntry], tensor: str, predicted: Array) -> list[Fit]:
         """Best first. Of those that tie with the best, a name decides, then the tensor's own shape, then the order."""

@@ -114,7 +114,7 @@ def test_index_that_changes_with_the_taps_is_not_called_worse():
     changed = TappedOutput(name="k", samples=1, untapped_sqnr_db=None, tapped_sqnr_db=None)
     device = DeviceSummary(runner="board", samples=9, changed_by_taps=[changed])
     trace = TraceSummary(format="board", samples=2, compared=2, cause="quantization", answer="", coverage_pct=100)
-    run = as_device_run(Run(source="trace", layers=[], outputs=[], trace=trace), device, {}, None)
+    run = as_device_run(Run(source="trace", layers=[], outputs=[], trace=trace), device, {})
     assert run.trace.cause == "unknown" and "k differs" in run.trace.answer
 
 
