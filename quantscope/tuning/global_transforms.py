@@ -7,7 +7,7 @@ from typing import Any
 from quantscope.model import operators
 from quantscope.quant import LayerPlan, Plan
 from quantscope.quant.transforms.verify import TransformRefused
-from quantscope.tuning.goal import Gain
+from quantscope.tuning.goal import Gain, Score
 from quantscope.tuning.path import Point, SchemeChange, Tuner
 
 # Rewrites come first, since they change the values that ranges are chosen for. `per_channel` is the user's choice.
@@ -77,20 +77,41 @@ class GlobalTransforms:
         earlier = self._tried_at.get("weight_rounding")
         if point.scheme.weight_rounding or (earlier and tuner.goal.gain(earlier.score, point.score).db < _RETRY_DB):
             return point
-        plan = tuner.plan(point.scheme)
-        exact = tuple(replace(one, constants={}) if one.layer.op in operators.WEIGHTED else one for one in plan.layers)
-        most = tuner.goal.gain(point.score, tuner.fold.score(replace(plan, layers=exact)))
+        exact = self._with_exact_weights(tuner.plan(point.scheme))
+        most = tuner.goal.gain(point.score, exact)
         if not most.is_measurable or most.db < _WORTH_FITTING_DB:
             tuner.reject(f"{change.description} (not tried: exact weights gain {most.db:.1f} dB)", None)
         elif before_raising and tuner.goal.is_small(most, point.score):
             return point
-        elif tried := self._attempt(point, change):
-            if tried.gain.is_measurable:
-                tuner.rejected.pop(change.description, None)
-                return tried
-            tuner.reject(change.description, tried.gain)
+        else:
+            for one in (*self._beside_gptq(point, change, exact), change):
+                if (tried := self._attempt(point, one)) and tried.gain.is_measurable:
+                    return tried
+                if tried:
+                    tuner.reject(one.description, tried.gain)
         self._tried_at["weight_rounding"] = point
         return point
+
+    def _with_exact_weights(self, plan: Plan) -> Score:
+        exact = tuple(replace(one, constants={}) if one.layer.op in operators.WEIGHTED else one for one in plan.layers)
+        return self._tuner.fold.score(replace(plan, layers=exact))
+
+    def _beside_gptq(self, point: Point, gptq: SchemeChange, exact: Score) -> list[SchemeChange]:
+        """Equalizing helps the activations at the weights' expense, so it may pay only once those are fitted."""
+        keys: dict[str, Any] = {}
+        for key, value in (("equalize", True), ("calibration", "mse")):
+            scheme = point.scheme.merged({**keys, key: value})
+            if scheme == point.scheme.merged(keys) or describe(key, value) in self._without_effect:
+                continue
+            try:
+                score = self._with_exact_weights(self._tuner.plan(scheme))
+            except TransformRefused:
+                self._tuner.reject(f"{describe(key, value)} (it changes the fp32 function)", None)
+                continue
+            if self._tuner.goal.gain(exact, score).is_measurable:
+                keys[key], exact = value, score
+        description = ", ".join([gptq.description, *(describe(*item) for item in keys.items())])
+        return [SchemeChange("repair", description, {**gptq.settings, **keys}, remark=" together")] if keys else []
 
     def _is_enough(self, point: Point) -> bool:
         """The user's scheme is left alone if it will do. Once it is changed, more headroom costs nothing."""
