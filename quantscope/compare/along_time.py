@@ -7,7 +7,7 @@ import numpy as np
 
 from quantscope.core import Array, decibels, left_out, padded_sum
 from quantscope.core.state import State
-from quantscope.results.along_time import AlongTime, Span
+from quantscope.results.along_time import AlongTime, StepSpan
 
 # Two spans for each doubling. Steps count from 1.
 _FIRST_STEPS = np.unique(np.ceil(2 ** (np.arange(100) / 2)).astype(np.int64))
@@ -38,10 +38,10 @@ class TimeCurve:
         self.signal, self.noise = padded_sum(self.signal, other.signal), padded_sum(self.noise, other.noise)
         self.steps = max(self.steps, other.steps)
 
-    def spans(self) -> list[Span]:
+    def spans(self) -> list[StepSpan]:
         ends = np.minimum(_FIRST_STEPS[1:] - 1, self.steps)
         return [
-            Span(first_step=int(first), last_step=int(last), sqnr_db=decibels(float(signal), float(noise)))
+            StepSpan(first_step=int(first), last_step=int(last), sqnr_db=decibels(float(signal), float(noise)))
             for first, last, signal, noise in zip(_FIRST_STEPS, ends, self.signal, self.noise, strict=False)
         ]
 

@@ -10,7 +10,7 @@ import numpy as np
 from onnx import helper
 
 from quantscope.compare.twins import SAME_PARENT, Twin, find_twins
-from quantscope.compare.views import View
+from quantscope.compare.views import Rearrangement
 from quantscope.core import Feed, InputError, InputSpec, Shape
 from quantscope.data.feeds import fits
 from quantscope.model import Model, Namer, Network, Node, build_network, load_model
@@ -41,7 +41,7 @@ def aligned_parent(model: Model, network: Network, parent: Model, target: Target
     feed = parent.prepare(next(iter(theirs.values())))
     reference = build_network(parent, target, feed)
     rounded = model.recorded.activations if model.recorded else {}
-    return _Rewrite(network, reference, find_twins(network, rounded, reference, inputs, (first, feed))).run()
+    return _AlignedParent(network, reference, find_twins(network, rounded, reference, inputs, (first, feed))).run()
 
 
 def _input_twins(network: Network, inputs: Sequence[InputSpec]) -> dict[str, Twin]:
@@ -72,15 +72,15 @@ def _plain_name(name: str) -> str:
     return re.sub(r"^serving_default_|:0$", "", name)
 
 
-def _view(shape: Shape, spec: InputSpec) -> View | None:
+def _view(shape: Shape, spec: InputSpec) -> Rearrangement | None:
     """The parent may take its channels first where the model takes them last, or the other way round."""
     axes = list(range(len(shape)))
     orders = [axes, [0, axes[-1], *axes[1:-1]], [0, *axes[2:], 1]] if len(axes) > 2 else [axes]
-    fed = (View.transposing(shape, order) for order in orders)
+    fed = (Rearrangement.transposing(shape, order) for order in orders)
     return next((view.inverse for view in fed if fits(view.result, spec)), None)
 
 
-class _Rewrite:
+class _AlignedParent:
     """The parent's nodes, with the model's tensors in between. Later nodes read those, so a replay can cut there."""
 
     def __init__(self, model: Network, parent: Network, twins: Mapping[str, Twin]) -> None:

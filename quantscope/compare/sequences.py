@@ -22,7 +22,7 @@ Referencing: TypeAlias = Callable[[Frame, Frame, Values], Values]
 
 
 @dataclass(frozen=True)
-class _Step:
+class _TimeStep:
     """One step of the baseline and of every run, each with what it was fed. `other` is the reference runner's."""
 
     fed: Sample
@@ -129,7 +129,7 @@ class SequenceComparer:
         network, done, is_undefined = self.baseline.model, 0, False
         kept = KeptOutputs(network, self.keeps_outputs)
         sums = {run: _RunSums(self.comparers[run], KeptOutputs(network, self.keeps_outputs)) for run in self.runners}
-        for block in gathered(self._steps(sample, all_layers), _Step.arrays):
+        for block in gathered(self._steps(sample, all_layers), _TimeStep.arrays):
             fp32 = stack_values([step.fp32 for step in block])
             other = stack_frames([step.other for step in block if step.other]) if self.reference else None
             is_undefined |= any(overflowed(fp32[name]) for name in network.graph.outputs)
@@ -150,11 +150,13 @@ class SequenceComparer:
             own.finish(totals[run], sample.index, position, counts)
         return kept.whole(), {run: own.kept.whole() for run, own in sums.items()}, is_undefined
 
-    def _steps(self, sample: Sample, all_layers: bool) -> Iterator[_Step]:
+    def _steps(self, sample: Sample, all_layers: bool) -> Iterator[_TimeStep]:
         def frames(runner: Runner) -> Iterator[tuple[Sample, Frame]]:
             return self.baseline.model.state.frames(sample, partial(runner.run, all_layers=all_layers))
 
         runs = {name: frames(runner) for name, runner in self.runners.items()}
         other = frames(self.reference) if self.reference else None
         for fed, fp32 in self.baseline.steps(sample, all_layers):
-            yield _Step(fed, fp32, {name: next(run) for name, run in runs.items()}, next(other)[1] if other else None)
+            yield _TimeStep(
+                fed, fp32, {name: next(run) for name, run in runs.items()}, next(other)[1] if other else None
+            )

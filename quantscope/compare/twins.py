@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from quantscope.compare.views import View, views
+from quantscope.compare.views import Rearrangement, views
 from quantscope.core import Array, Feed, InputError
 from quantscope.model import Layer, Network, OrtSession, Segment, operators
 
@@ -36,7 +36,7 @@ class Twin:
     """
 
     tensor: str
-    view: View
+    view: Rearrangement
     bounds: tuple[float, float] | None = None
 
 
@@ -53,7 +53,7 @@ def find_twins(
     model: Network, rounded: Collection[str], parent: Network, inputs: Mapping[str, Twin], feeds: tuple[Feed, Feed]
 ) -> dict[str, Twin]:
     """By the model's tensor, in its order. `rounded` are those with a range. `feeds` are one sample for the two."""
-    walk = _Walk(model, rounded, parent, inputs, *feeds)
+    walk = _TwinSearch(model, rounded, parent, inputs, *feeds)
     for layer in model.layers:
         if layer.nodes:
             walk.add(layer)
@@ -94,7 +94,7 @@ def _likeness(ours: Array, theirs: Array) -> float:
         return float(np.clip(10 * np.log10(signal / noise), -_SAME_DB, _SAME_DB)) if noise else _SAME_DB
 
 
-class _Walk:
+class _TwinSearch:
     """The pairs so far. `values` has the model's tensors: the twin's values where there is one, else its own."""
 
     def __init__(
@@ -150,7 +150,7 @@ class _Walk:
         alike = [one for one in parent.layers if one.weight and parent.graph.constants[one.weight].size == size]
         later = [one for one in alike if self._position(one.nodes[0].outputs[0]) > self._position(trail.start)]
         tensors = [name for one in later for name in (*parent.inner_tensors(one), one.tensor) if name in near]
-        twins = [Twin(name, View.plain(shape)) for name in tensors if parent.shapes[name] == shape]
+        twins = [Twin(name, Rearrangement.plain(shape)) for name in tensors if parent.shapes[name] == shape]
         scored = [(self._likeness(values, twin), twin) for twin in twins]
         return max(scored, key=lambda pair: pair[0]) if scored else self._best(layer.tensor, values, tensors)
 
@@ -161,7 +161,7 @@ class _Walk:
             raise InputError(f"The model's outputs are {ours}, but the baseline's are {left}. {SAME_PARENT}")
         pairs = []
         for name, other in itertools.product(ours, left):
-            likeness, twin = 0.0, Twin(other, View.plain(self.model.shapes[name]))
+            likeness, twin = 0.0, Twin(other, Rearrangement.plain(self.model.shapes[name]))
             if name not in self.model.data_dependent:
                 likeness, found = self._best(name, self._output(name), [other])
                 if found is None:
@@ -248,7 +248,7 @@ class _Walk:
     def _named(self, name: str) -> Twin | None:
         shape = self.model.shapes[name]
         alike = (one for one in (name, *self.model.aliases.get(name, ())) if self.parent.shapes.get(one) == shape)
-        return next((Twin(one, View.plain(shape)) for one in alike if one in self.theirs), None)
+        return next((Twin(one, Rearrangement.plain(shape)) for one in alike if one in self.theirs), None)
 
     def _is_unfinished(self, name: str, twin: Twin, likeness: float) -> bool:
         """Whether a bias or gain that follows brings it closer: the parent has folded that, and lacks this tensor."""

@@ -14,7 +14,7 @@ _MOST_AXES = 5
 
 
 @dataclass(frozen=True)
-class View:
+class Rearrangement:
     """A tensor of the shape `source` is read as `split`, transposed by `order`, and read as `result`."""
 
     source: Shape
@@ -23,11 +23,11 @@ class View:
     result: Shape
 
     @classmethod
-    def transposing(cls, source: Shape, order: Sequence[int]) -> "View":
+    def transposing(cls, source: Shape, order: Sequence[int]) -> "Rearrangement":
         return cls(source, source, tuple(order), tuple(source[axis] for axis in order))
 
     @classmethod
-    def plain(cls, shape: Shape) -> "View":
+    def plain(cls, shape: Shape) -> "Rearrangement":
         return cls.transposing(shape, range(len(shape)))
 
     @property
@@ -40,8 +40,8 @@ class View:
         return self.source != self.split or self._moved != self.result
 
     @property
-    def inverse(self) -> "View":
-        return View(self.result, self._moved, tuple(np.argsort(self.order).tolist()), self.source)
+    def inverse(self) -> "Rearrangement":
+        return Rearrangement(self.result, self._moved, tuple(np.argsort(self.order).tolist()), self.source)
 
     def apply(self, values: Array) -> Array:
         return self.unshaped(values).reshape(self.result)
@@ -69,22 +69,22 @@ def _transpose(source: str, result: str, order: Sequence[int]) -> Node:
     return Node.make("Transpose", [source], [result], perm=order)
 
 
-def views(source: Shape, result: Shape) -> Iterator[View]:
+def views(source: Shape, result: Shape) -> Iterator[Rearrangement]:
     """Those that keep the order of the elements come first."""
     size = math.prod(source)
     if source == result:
-        yield View.plain(source)
+        yield Rearrangement.plain(source)
     if size != math.prod(result) or not size:
         return
     axes, places = ([axis for axis, length in enumerate(shape) if length > 1] for shape in (source, result))
     wanted = [result[place] for place in places]
     if [source[axis] for axis in axes] != wanted or (len(source) != len(result) and len(axes) < 2):
-        yield View(source, (size,), (0,), result)
+        yield Rearrangement(source, (size,), (0,), result)
     for order in itertools.permutations(axes) if len(axes) <= _MOST_AXES else ():
         if [source[axis] for axis in order] != wanted or (source == result and list(order) == axes):
             continue
         if len(source) == len(result):
             moved, units = iter(order), (axis for axis in range(len(source)) if axis not in axes)
-            yield View.transposing(source, [next(moved if length > 1 else units) for length in result])
+            yield Rearrangement.transposing(source, [next(moved if length > 1 else units) for length in result])
         elif len(axes) > 1:
-            yield View(source, tuple(source[axis] for axis in axes), tuple(map(axes.index, order)), result)
+            yield Rearrangement(source, tuple(source[axis] for axis in axes), tuple(map(axes.index, order)), result)

@@ -28,7 +28,7 @@ from quantscope.findings.scheme_evidence import Candidate, Fix, MeasuredScheme, 
 from quantscope.findings.sensitive import sensitive_finding
 from quantscope.findings.state import state_candidate
 from quantscope.results import Finding
-from quantscope.results.report import Gain
+from quantscope.results.report import StatedGain
 
 Severity: TypeAlias = Literal["error", "warning"]
 
@@ -133,7 +133,7 @@ def _surer_if_needed(measured: MeasuredScheme, repairs: dict[Candidate, Repair])
 
 def _evaluated_gains(
     measured: MeasuredScheme, candidate: Candidate, repairs: Mapping[Candidate, Repair]
-) -> list[Gain] | None:
+) -> list[StatedGain] | None:
     """What `eval` shows with the fix alone, or else with all. None if that disproves what the first samples showed."""
     repair, before = repairs[candidate], measured.run
     views = [gain.view for gain in repair.gains]
@@ -176,7 +176,7 @@ def _unconfirmed(
 
 
 def _findings(
-    candidate: Candidate, severity: Severity, effect: str, fix: Fix | None, gains: Sequence[Gain] = ()
+    candidate: Candidate, severity: Severity, effect: str, fix: Fix | None, gains: Sequence[StatedGain] = ()
 ) -> list[Finding]:
     shown = list(candidate.evidence.items())[:_MOST_LAYERS]
     count = len(candidate.evidence)

@@ -10,7 +10,7 @@ from quantscope.compare.statistics import ErrorStatistics
 from quantscope.metrics.classification import Agreement
 from quantscope.metrics.metric import Metric
 from quantscope.results import MetricResult
-from quantscope.results.report import Gain, GainFigure
+from quantscope.results.report import GainFigure, StatedGain
 
 # Healthy int8 classifiers have logits of 15 dB and more.
 RUINED_DB = 12.0
@@ -75,19 +75,19 @@ def _is_ruined(metric: Metric, result: MetricResult) -> bool:
     return sign * result.delta > least and min(sign * end for end in result.delta_ci) > 0
 
 
-def tensor_gains(before: Evaluation, after: Evaluation, tensors: Collection[str]) -> Iterator[Gain]:
+def tensor_gains(before: Evaluation, after: Evaluation, tensors: Collection[str]) -> Iterator[StatedGain]:
     """The figures of these tensors that got clearly better."""
     for tensor in tensors:
         for figure, least in _CLEAR_GAINS.items():
             old, new = before.figure(tensor, figure), after.figure(tensor, figure)
             if new is not None and (figure == "sqnr_db" if old is None else new >= old + least):
-                yield Gain(of=tensor, figure=figure, before=old, after=new)
+                yield StatedGain(of=tensor, figure=figure, before=old, after=new)
 
 
-def metric_gains(before: Evaluation, after: Evaluation) -> Iterator[Gain]:
+def metric_gains(before: Evaluation, after: Evaluation) -> Iterator[StatedGain]:
     """Of every metric, for better or worse. The ruined ones come first."""
     for name in dict.fromkeys([*before.ruined_metrics(), *before.metrics]):
-        yield Gain(of=name, figure="metric", before=before.metrics[name].value, after=after.metrics[name].value)
+        yield StatedGain(of=name, figure="metric", before=before.metrics[name].value, after=after.metrics[name].value)
 
 
 def restores_a_metric(before: Evaluation, after: Evaluation) -> bool:
@@ -95,13 +95,13 @@ def restores_a_metric(before: Evaluation, after: Evaluation) -> bool:
     return any(after.loss(name) < before.loss(name) * 2 / 3 for name in before.ruined_metrics())
 
 
-def describe(gains: Collection[Gain]) -> str:
+def describe(gains: Collection[StatedGain]) -> str:
     """The first tensor's gain, and the first metric's."""
     of_tensors, of_metrics = ([one for one in gains if (one.figure == "metric") == wanted] for wanted in (False, True))
     return " and ".join(map(_describe, (*of_tensors[:1], *of_metrics[:1])))
 
 
-def _describe(gain: Gain) -> str:
+def _describe(gain: StatedGain) -> str:
     subject, form = {
         "sqnr_db": (repr(gain.of), "{:.1f} dB"),
         "worst_channel_sqnr_db": (f"the worst channel of {gain.of!r}", "{:.1f} dB"),

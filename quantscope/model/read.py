@@ -24,7 +24,7 @@ LAYOUT_SUFFIXES = ("#nhwc", "#nchw")
 
 
 @dataclass(frozen=True)
-class ModelFile:
+class ParsedModel:
     """A graph, and the `files` that it came from.
 
     A .tflite file holds its quantization beside its operators, as `recorded`; an ONNX graph has it among its nodes.
@@ -37,15 +37,15 @@ class ModelFile:
     inner: frozenset[str] = frozenset()
 
 
-def read_model(path: Path, sized: Callable[[tuple[InputSpec, ...]], tuple[InputSpec, ...]]) -> ModelFile:
+def read_model(path: Path, sized: Callable[[tuple[InputSpec, ...]], tuple[InputSpec, ...]]) -> ParsedModel:
     """`sized` fixes free dimensions of the inputs. Error messages leave the model's path to the caller."""
     if is_tflite(path):
         from quantscope.model.tflite.translate import translate  # the schema package is slow to import
 
         graph, recorded, inner = translate(_content(path), sized)
-        return ModelFile(graph, (path,), recorded, inner)
+        return ParsedModel(graph, (path,), recorded, inner)
     graph, files = read_graph(path)
-    return ModelFile(expand_qonnx(replace(graph, inputs=sized(graph.inputs))), files)
+    return ParsedModel(expand_qonnx(replace(graph, inputs=sized(graph.inputs))), files)
 
 
 def tflite_inputs(path: Path) -> tuple[InputSpec, ...]:

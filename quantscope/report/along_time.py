@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from quantscope.results import Report
-from quantscope.results.along_time import AlongTime, Span
+from quantscope.results.along_time import AlongTime, StepSpan
 
 WIDTH, HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 1000, 200, 44, 24, 10, 24
 _CEILING_DB = 120
@@ -32,7 +32,7 @@ def sentences(report: Report) -> Iterator[tuple[str, str]]:
             yield name, _sentence(curve)
 
 
-def _rank(span: Span) -> float:
+def _rank(span: StepSpan) -> float:
     return -math.inf if span.sqnr_db is None else span.sqnr_db
 
 
@@ -44,7 +44,7 @@ def _sentence(curve: AlongTime) -> str:
     return f"Along time, {curve.tensor!r} has {shown}." + " It is still falling: try longer sequences." * falls
 
 
-def _text(span: Span) -> str:
+def _text(span: StepSpan) -> str:
     figure = "no figure" if span.sqnr_db is None else f"{span.sqnr_db:.1f} dB"
     one = span.first_step == span.last_step
     return f"{figure} at step {span.first_step}" if one else f"{figure} over steps {span.first_step}-{span.last_step}"

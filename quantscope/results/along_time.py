@@ -3,7 +3,7 @@
 from quantscope.results.record import Record
 
 
-class Span(Record):
+class StepSpan(Record):
     """Some steps of every sequence that is long enough, counted from 1, and an output's SQNR over them."""
 
     first_step: int
@@ -16,4 +16,4 @@ class AlongTime(Record):
 
     tensor: str
     is_state: bool
-    spans: list[Span]
+    spans: list[StepSpan]

@@ -105,7 +105,7 @@ class MetricResult(BaseModel):
     nonfinite: int = 0
 
 
-class Gain(Record):
+class StatedGain(Record):
     """A figure of the tensor or the metric `of`: in this run, and in an `eval` with a finding's fix.
 
     With `with_others`, the fixes of the run's other errors are applied too.
@@ -126,7 +126,7 @@ class Finding(Record):
     layer: str | None
     message: str
     fix: dict[str, Any] | None = None
-    gains: list[Gain] = []
+    gains: list[StatedGain] = []
 
 
 class FloatNode(Record):

@@ -19,7 +19,7 @@ _NO_VARIATION = 1e-3
 _QUIET_SHARE = 0.01
 
 
-class Channels:
+class ChannelStatistics:
     """The baseline's statistics for each entry of an `OutputNoise`, on some samples.
 
     `is_live` entries vary and matter. `is_quiet` are those of them that their tensor's SQNR does not see, as scores

@@ -36,6 +36,8 @@ class _Setting:
 
 @dataclass(frozen=True)
 class _Written:
+    """A rule as it will stand in the config."""
+
     selector: Selector
     settings: Mapping[str, Any]
     reason: str

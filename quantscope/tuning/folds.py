@@ -17,7 +17,7 @@ from quantscope.model import Network
 from quantscope.quant import Plan
 from quantscope.runtime.shards import map_samples
 from quantscope.sensitivity.output_noise import OutputNoise, engine_frame, frame_noise, judged_tensors
-from quantscope.tuning.channels import Channels
+from quantscope.tuning.channels import ChannelStatistics
 from quantscope.tuning.goal import Goal, Score
 from quantscope.tuning.metric_goal import MetricJudge, MetricScore, Record
 
@@ -30,6 +30,8 @@ _GLANCE = 12
 
 
 class _Result(NamedTuple):
+    """What a candidate gives on one sample."""
+
     noise: Array
     extremes: Array | None
     agrees: list[float]
@@ -44,7 +46,7 @@ class Fold:
     open_engine: Callable[[Plan], Engine]
     samples: Sequence[Sample]
     references: Sequence[Tensors]
-    channels: Channels
+    channels: ChannelStatistics
     judge: MetricJudge | None
     output_noise: OutputNoise
     agreement: AgreementScore | None
@@ -109,4 +111,4 @@ def noise_and_goal(
             f"tune.min_channel_sqnr_db: no output channel has the {MIN_CHANNEL_VALUES} non-zero values that its SQNR "
             "needs. Use more samples, or `min_sqnr_db`."
         )
-    return output_noise, Goal(keys, is_whole & (nonzero > 0), is_channel, Channels(output_noise, references))
+    return output_noise, Goal(keys, is_whole & (nonzero > 0), is_channel, ChannelStatistics(output_noise, references))

@@ -7,7 +7,7 @@ import numpy as np
 
 from quantscope.config.root import TuneGoal
 from quantscope.core import EXACT_DB, Array
-from quantscope.tuning.channels import Channels
+from quantscope.tuning.channels import ChannelStatistics
 from quantscope.tuning.metric_goal import MetricScore
 
 _RESAMPLES = 400
@@ -91,7 +91,7 @@ class Goal:
     keys: TuneGoal
     is_output: Array
     is_channel: Array
-    channels: Channels
+    channels: ChannelStatistics
 
     @property
     def has_decibels(self) -> bool:

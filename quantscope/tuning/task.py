@@ -21,7 +21,7 @@ from quantscope.results import Finding
 from quantscope.runtime.shards import map_samples
 from quantscope.sensitivity.output_noise import judged_tensors
 from quantscope.targets.profile import Target
-from quantscope.tuning.channels import Channels
+from quantscope.tuning.channels import ChannelStatistics
 from quantscope.tuning.folds import AgreementScore, Fold, Tensors, noise_and_goal
 from quantscope.tuning.metric_goal import MetricJudge
 from quantscope.tuning.path import Tuner
@@ -119,7 +119,7 @@ def open_tuner(task: TuningTask) -> tuple[Tuner, Halves]:
             engine,
             own,
             theirs,
-            Channels(output_noise, theirs),
+            ChannelStatistics(output_noise, theirs),
             _judge(task, dataset, own, theirs),
             output_noise,
             agreement,

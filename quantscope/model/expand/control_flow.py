@@ -15,7 +15,7 @@ from quantscope.model.proto import read_body
 from quantscope.model.session import OrtSession
 
 
-class _Body:
+class _InlinedBody:
     """A subgraph whose nodes are copied into `parts`, once or at each step. What no step changes is copied once."""
 
     def __init__(self, parts: Parts, key: str) -> None:
@@ -55,12 +55,12 @@ class _Body:
 def inline_if(parts: Parts, seen: Observed) -> None:
     if (condition := seen.value(parts.node.inputs[0])) is None:
         raise Inexpandable("its branch is not the same for all samples")
-    parts.finish(*_Body(parts, "then_branch" if condition.item() else "else_branch").copy())
+    parts.finish(*_InlinedBody(parts, "then_branch" if condition.item() else "else_branch").copy())
 
 
 def select_branch(parts: Parts, seen: Observed) -> None:
     """As hardware without control flow does: it computes both branches, and a Where picks."""
-    results = [_Body(parts, key).copy() for key in ("then_branch", "else_branch")]
+    results = [_InlinedBody(parts, key).copy() for key in ("then_branch", "else_branch")]
     graph = seen.graph
     before = graph.nodes[: graph.positions[parts.node]]
     both = replace(graph, nodes=(*before, *parts.nodes), constants={**graph.constants, **parts.constants})
@@ -83,7 +83,7 @@ def select_branch(parts: Parts, seen: Observed) -> None:
 
 
 def unroll_loop(parts: Parts, seen: Observed) -> None:
-    node, body = parts.node, _Body(parts, "body")
+    node, body = parts.node, _InlinedBody(parts, "body")
     carried, steps = list(node.inputs[2:]), body.allow_steps(_trip_counts(node, body, seen))
     # A body may take its counter and its condition as scalars or as vectors.
     ranks = [len(value.type.tensor_type.shape.dim) for value in node.attributes["body"].g.input[:2]]
@@ -97,7 +97,7 @@ def unroll_loop(parts: Parts, seen: Observed) -> None:
     parts.finish(*carried, *stacks)
 
 
-def _trip_counts(node: Node, body: _Body, seen: Observed) -> set[int]:
+def _trip_counts(node: Node, body: _InlinedBody, seen: Observed) -> set[int]:
     varying = Varying(seen.varying.values.copy(), seen.varying.sizes.copy())
     fed = [*zip(node.inputs[2:], body.inputs[2:], strict=True), *zip(body.outputs[1:], body.inputs[2:], strict=False)]
     for _ in range(len(body.inputs)):  # each round may reach another carried value
@@ -121,7 +121,7 @@ def _counting(loop: Node, graph: Graph) -> Graph:
 
 
 def unroll_scan(parts: Parts, seen: Observed) -> None:
-    node, body = parts.node, _Body(parts, "body")
+    node, body = parts.node, _InlinedBody(parts, "body")
     count = node.attribute("num_scan_inputs")
     carried, scanned = list(node.inputs[:-count]), node.inputs[-count:]
     ins, outs = (_settings(node, side, number) for side, number in (("input", count), ("output", len(body.outputs))))

@@ -23,7 +23,7 @@ Carried: TypeAlias = Sequence[str | None]
 
 
 @dataclass
-class _Cell:
+class _RecurrentCell:
     """One direction's weights, and the nodes of one step. `x` is that step's input, projected for all gates."""
 
     parts: Parts
@@ -138,7 +138,7 @@ def _direction(
     if node.attribute("linear_before_reset", 0):  # the reset gate acts on the candidate's recurrent bias too
         bias[-recurrence.shape[1] :] = biases[0, -recurrence.shape[1] :]
     peepholes = parts.weights(7)[number] if node.input(7) and parts.weights(7).any() else None
-    cell = _Cell(parts, functions, recurrence, biases[1], peepholes)
+    cell = _RecurrentCell(parts, functions, recurrence, biases[1], peepholes)
     advance: Callable[[str, Carried], Carried] = {"LSTM": cell.lstm, "GRU": cell.gru, "RNN": cell.rnn}[node.kind]
 
     projected, steps = parts.add("Gemm", "projected", rows, weights, bias, transB=1), len(live)

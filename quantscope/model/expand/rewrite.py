@@ -53,7 +53,7 @@ def expand_model(model: Model, target: Target | None, cases: Callable[[], Cases]
     rules = {kind: rule for kind, rule in _RULES.items() if kind == "If" or (target and _quantizes(target, kind))}
     if not any(node.kind in rules for node in model.graph.nodes):
         return model
-    rewriter, selects = _Rewriter(model.graph, cases()), bool(target and _quantizes(target, "If"))
+    rewriter, selects = _Expander(model.graph, cases()), bool(target and _quantizes(target, "If"))
     while rewriter.apply(rules) or (selects and rewriter.apply({"If": control_flow.select_branch})):
         pass
     notes = (*model.notes, *rewriter.notes())
@@ -82,7 +82,7 @@ def _quantizes(target: Target, kind: str) -> bool:
 
 
 @dataclass
-class _Rewriter:
+class _Expander:
     """A graph as the rules so far leave it. `left` says why each node that a rule refused stays, by its outputs."""
 
     graph: Graph
@@ -100,7 +100,7 @@ class _Rewriter:
             return False
         cases = self.cases if any(node.kind in _SPECIALIZING for node in due) else self.cases[:1]
         seen = Observed(graph, [name for node in due for name in (*node.reads, *node.writes)], cases, self.cases.fixed)
-        namer, made = _Namer(graph), {}
+        namer, made = _NestedNamer(graph), {}
         for node in due:
             parts = Parts(node, graph, namer.for_parts_of(node), self.room)
             try:
@@ -153,7 +153,7 @@ class _Rewriter:
         yield from (f"Left in float: {listing(nodes)}, since {reason}." for reason, nodes in by_reason.items())
 
 
-class _Namer(Namer):
+class _NestedNamer(Namer):
     """It also avoids the names inside bodies, which may not shadow an outer one."""
 
     def __init__(self, graph: Graph) -> None:
@@ -166,7 +166,7 @@ class _Namer(Namer):
                 for name in (*written, *(value.name for value in body.input), *(one.name for one in body.initializer)):
                     self._owners[name].add(node)
 
-    def for_parts_of(self, node: Node) -> "_Namer":
+    def for_parts_of(self, node: Node) -> "_NestedNamer":
         """The names in that node's own bodies are free to keep."""
         self._node = node
         return self

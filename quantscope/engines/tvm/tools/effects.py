@@ -62,8 +62,8 @@ class Watch:
         self._imported, self._outputs = imported, outputs
         self._effects: list[PassEffect] = []
         self._removed: dict[str, RemovedLayer] = {}
-        self._first: _State | None = None
-        self._last: _State | None = None
+        self._first: _LayerPresence | None = None
+        self._last: _LayerPresence | None = None
 
     def note(self, step: Pass, changed: Module | None) -> None:
         number = len(self._effects) + 1
@@ -95,7 +95,7 @@ class Watch:
 
 
 @dataclass(frozen=True)
-class _State:
+class _LayerPresence:
     """Layers that have operations of their own, and those whose operations lead to the model's outputs."""
 
     computed: list[str]
@@ -104,7 +104,9 @@ class _State:
     fp16_tensors: set[str]
 
 
-def _state(module: Module, slots: Sequence[Slot], outputs: Collection[str], earlier: _State | None) -> _State:
+def _state(
+    module: Module, slots: Sequence[Slot], outputs: Collection[str], earlier: _LayerPresence | None
+) -> _LayerPresence:
     flow = Dataflow(module, slots)
     if earlier and not flow.outputs:
         return earlier
@@ -119,7 +121,7 @@ def _state(module: Module, slots: Sequence[Slot], outputs: Collection[str], earl
         hidden = {layer for one in computing if one.callee for layer in one.layers}
         fp16_layers |= earlier.fp16_layers & hidden
         fp16_tensors |= earlier.fp16_tensors & {slot.name for slot, _ in tensors if slot.layer in hidden}
-    return _State(
+    return _LayerPresence(
         computed=list(dict.fromkeys(layer for one in working for layer in one.layers)),
         used={layer for one in working if one in needed for layer in one.layers},
         fp16_layers=fp16_layers | {slot.layer for slot, _ in tensors if slot.layer and slot.name in fp16_tensors},
