@@ -40,7 +40,7 @@ def config_schema() -> dict[str, Any]:
     _also(preprocess, "color", {"enum": ["RGB", "BGR", "grey", "grayscale"]})
     _also(preprocess, "layout", {"enum": ["nchw", "nhwc"]})
     schema["required"].remove("data")
-    schema["anyOf"] = [{"required": ["data", "schemes"]}, {"required": ["traces"]}]
+    schema["anyOf"] = [{"required": ["data", "schemes"]}, {"required": ["data", "devices"]}, {"required": ["traces"]}]
     return schema | {"title": "quantscope config"}
 
 

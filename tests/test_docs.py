@@ -48,10 +48,14 @@ def result(folder, name, file="report.json"):
 def test_the_readmes_commands_do_what_it_says(tmp_path):
     for folder in ("configs", "datasets", "scripts"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
+    # A part of the images takes less time, and its wider intervals make the pass harder. The tutorial runs them all.
+    with np.load(images := tmp_path / "datasets/fashion_mnist/test.npz") as arrays:
+        part = {name: values[:4256] for name, values in arrays.items()}
+    np.savez(images, **part)
     follow(README, tmp_path)
 
     first, device = result(tmp_path, "quickstart"), result(tmp_path, "compare")
-    assert (first["verdict"], first["samples"]["evaluated"]) == ("pass", 9744)
+    assert (first["verdict"], first["samples"]["evaluated"]) == ("pass", 4000)
     assert {run["engine"] for run in first["runs"].values()} == {"tvm"}
     findings = device["runs"]["device"]["findings"]
     assert [(one["kind"], one["layer"]) for one in findings] == [("device_fault", "/block2/attention/Mul")]

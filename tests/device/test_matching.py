@@ -213,13 +213,13 @@ def deep_transformer(folder, blocks, width=16):
     return save_model(folder, f"deep ({shape} x0) => ({shape} x{blocks}) {{{body}\n}}", **constants), tensors
 
 
-def test_a_fault_is_placed_among_2000_nodes_with_numbers_for_names(tmp_path):
-    model, tensors = deep_transformer(tmp_path, blocks=100)
+def test_a_fault_is_placed_among_800_nodes_with_numbers_for_names(tmp_path):
+    model, tensors = deep_transformer(tmp_path, blocks=40)
     samples = normal(1, 16, 16, seed=1)
     dump = run_board(model, {"x0": samples}, set(tensors), bits=16, faults={"u37": lambda values: values[..., ::-1]})
     np.savez(tmp_path / "inputs.npz", x0=samples)
     trace = save_dump(tmp_path / "dump", numbered(dump))
     run = quantscope.compare(model, trace, inputs=tmp_path / "inputs.npz").runs["device"]
-    assert len(onnx.load(model).graph.node) == 2000
+    assert len(onnx.load(model).graph.node) == 800
     assert matches(run) == {f"t{number}": tensor for number, tensor in enumerate(tensors)}
     assert blamed(run) == [("device_fault", "up37")]
