@@ -1,60 +1,55 @@
-"""The whole `eval` command on a live device, against a plain loop of the same runtime over the same samples."""
+"""The whole `eval` command on a live device, against the time that it spends inside the runner.
+
+Both are taken in one run, since a shared host's speed can double from one second to the next.
+"""
 
 import argparse
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from benchmarks.command import evaluate
 from benchmarks.figure import Figure
 
 MOST_RATIO = 1.3
-# CIFAR-10's test set has 10,000 images. Shifted copies of the 1,000 at hand stand in for it.
-SHIFTS = 10
-TIMED_SAMPLES = 1000
+# Shifted copies of the 1,000 images at hand stand in for a larger set.
+SHIFTS = 5
+TIMED_RUNNER = """
+import pathlib, time
+from quantscope.vendors.litert.runner import LiteRtRunner
+
+class Timed(LiteRtRunner):
+    seconds = 0
+
+    def run(self, inputs, all_layers):
+        start = time.perf_counter()
+        tensors = super().run(inputs, all_layers)
+        self.seconds += time.perf_counter() - start
+        return tensors
+
+    def close(self):
+        pathlib.Path(__file__).with_name("seconds").write_text(str(self.seconds))
+"""
 
 
 def run(options: argparse.Namespace) -> Iterator[Figure]:
-    stored, model = np.load(options.testdata / "data/cifar10.npz"), options.testdata / "models/resnet8_int8.tflite"
+    stored, models = np.load(options.testdata / "data/cifar10.npz"), options.testdata / "models"
     images = np.concatenate([np.roll(stored["image"], shift, axis=2) for shift in range(SHIFTS)])
-    labels = np.tile(stored["label"], SHIFTS)
-    with tempfile.TemporaryDirectory() as folder:
-        np.savez(data := Path(folder, "data.npz"), image=images, label=labels)
-        for kernels, count, limit in (
-            ("reference", len(images), MOST_RATIO),
-            ("reference", 1000, None),
-            ("xnnpack", len(images), None),
-        ):
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        np.savez(folder / "data.npz", image=images, label=np.tile(stored["label"], SHIFTS))
+        (folder / "timed.py").write_text(TIMED_RUNNER)
+        for kernels, limit in (("reference", MOST_RATIO), ("xnnpack", None)):
+            device = {"runner": f"{folder}/timed.py:Timed", "model": str(models / "resnet8_int8.tflite")}
             config = {
-                "model": str(options.testdata / "models/resnet8.onnx"),
+                "model": str(models / "resnet8.onnx"),
                 "target": "litert",
-                "data": {"eval": {"arrays": str(data), "limit": count}},
-                "devices": {"phone": {"runner": "litert", "model": str(model), "options": {"kernels": kernels}}},
+                "data": {"eval": {"arrays": str(folder / "data.npz")}},
+                "devices": {"phone": device | {"options": {"kernels": kernels}}},
                 "metrics": ["top1"],
             }
-            before = _seconds_a_sample(model, kernels, images)
             usage = evaluate(config)
-            bare = count * (before + _seconds_a_sample(model, kernels, images)) / 2
-            detail = f"{usage} against {bare:.1f} s"
-            yield Figure(
-                f"resnet8, {kernels} kernels, {count:,} samples", usage.seconds / bare, "x", limit, detail=detail
-            )
-
-
-def _seconds_a_sample(model: Path, kernels: str, images: np.ndarray) -> float:
-    resolver = OpResolverType.BUILTIN_REF if kernels == "reference" else OpResolverType.AUTO
-    runtime = Interpreter(str(model), experimental_op_resolver_type=resolver, num_threads=1)
-    runtime.allocate_tensors()
-    (first,), (last,) = runtime.get_input_details(), runtime.get_output_details()
-    scale, zero_point = first["quantization"]
-    start = time.perf_counter()
-    for image in images[:TIMED_SAMPLES]:
-        runtime.set_tensor(
-            first["index"], np.clip(np.rint(image[None] / scale) + zero_point, -128, 127).astype(np.int8)
-        )
-        runtime.invoke()
-        runtime.get_tensor(last["index"])
-    return (time.perf_counter() - start) / TIMED_SAMPLES
+            inside = float((folder / "seconds").read_text())
+            detail = f"{usage} against {inside:.1f} s, on {len(images):,} samples"
+            yield Figure(f"resnet8, {kernels} kernels", usage.seconds / inside, "x", limit, detail=detail)

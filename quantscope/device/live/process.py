@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -54,11 +55,12 @@ class RunnerProcess:
             self.release()
             raise
 
-    def run(self, sample: Sample, all_layers: bool) -> Reply:
+    def run(self, sample: Sample, all_layers: bool, meanwhile: Callable[[], None]) -> Reply:
+        """`meanwhile` is called once the runner has the sample."""
         when = f"on sample {sample.id}" + (", asked for all layers" if all_layers else "")
         if self._is_stopping:  # or the steps of a sequence would keep `stop` from its turn
             raise InputError(f"the runner was stopped {when}.")
-        return self._call((dict(sample.inputs), all_layers), when, "timeout")
+        return self._call((dict(sample.inputs), all_layers), when, "timeout", meanwhile)
 
     def finish(self) -> None:
         """Close a runner that has done its work."""
@@ -89,12 +91,13 @@ class RunnerProcess:
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
 
-    def _call(self, request: object, when: str, limit: str) -> Reply:
+    def _call(self, request: object, when: str, limit: str, meanwhile: Callable[[], None] = lambda: None) -> Reply:
         seconds = getattr(self._source, limit)
         with self._busy:
             try:
                 self._channel.settimeout(seconds)
                 send(self._channel, request)
+                meanwhile()
                 reply: Reply = codec.decode(self._channel.recv_into)
             except TimeoutError:
                 self._kill()

@@ -109,10 +109,9 @@ class Recording:
                     self._play(sample, False)
                     if position < self.tapped:
                         self._play(sample, True)
-                    with self._progress:
-                        self._done.add(sample.index)
-                        self._progress.notify_all()
+                    self._done.add(sample.index)
                     bar.update()
+            self._wake()
         except BaseException as error:
             self._end(error)
             raise
@@ -131,6 +130,11 @@ class Recording:
 
         deque(state.play(sample, run, lambda tensors, name: tensors[name].as_operand()), maxlen=0)
 
+    def _wake(self) -> None:
+        """While the device works. Woken between two samples, the measuring threads would keep it waiting."""
+        with self._progress:
+            self._progress.notify_all()
+
     def _end(self, error: BaseException) -> None:
         with self._progress:
             self._failure = self._failure or error
@@ -141,7 +145,7 @@ class Recording:
             if not self.matches:
                 self._match({name: self.journal.read(answer, name) for name in answer.places}, sample)
             return answer
-        reply = self._process.run(replace(sample, inputs=self._baseline.feed(sample.inputs)), all_layers)
+        reply = self._process.run(replace(sample, inputs=self._baseline.feed(sample.inputs)), all_layers, self._wake)
         if not self.matches:
             self._match(reply.tensors, sample)
         self._restored(reply.tensors, sample)  # a wrong answer is not kept, or a resumed run would meet it again

@@ -182,7 +182,7 @@ def test_runner_is_closed_when_stopped_during_a_call(tmp_path):
     process = RunnerProcess(DeviceSource(runner=BOARD, model=model), model)
     sample = Sample(index=0, inputs={"x": SAMPLES[:1]})
     with ThreadPoolExecutor(1) as thread:
-        running = thread.submit(lambda: [process.run(sample, False) for _ in range(1000)])
+        running = thread.submit(lambda: [process.run(sample, False, lambda: None) for _ in range(1000)])
         while not (tmp_path / "slow.txt").exists() and not running.done():
             time.sleep(0.01)
         process.stop()
