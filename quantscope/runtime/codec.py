@@ -7,6 +7,7 @@ it can make nothing else. Any mapping comes back as a dict.
 import dataclasses
 import importlib
 import json
+import socket
 import struct
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -30,6 +31,11 @@ def encode(value: object) -> Iterator[bytes | memoryview]:
     yield _LENGTH.pack(len(header)) + header
     for array in encoder.arrays:
         yield _bytes_of(np.asarray(array, order="C"))
+
+
+def send(channel: socket.socket, value: object) -> None:
+    for piece in encode(value):
+        channel.sendall(piece)
 
 
 def decode(read_into: Callable[[memoryview], int]) -> Any:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from quantscope.config.devices import DeviceSource
 from quantscope.core import InputError, Sample
-from quantscope.device.live.worker import Reply, send
+from quantscope.device.live.worker import Reply
 from quantscope.runtime import codec
 from quantscope.runtime.hooks import note_imported
 
@@ -73,7 +73,7 @@ class RunnerProcess:
             # Whatever ended the run is the error to report, not that a dead runner cannot close.
             with suppress(OSError, EOFError):
                 self._channel.settimeout(min(self._source.timeout, _CLOSING_SECONDS))
-                send(self._channel, None)
+                codec.send(self._channel, None)
                 codec.decode(self._channel.recv_into)
             self._busy.release()
         self._kill()
@@ -96,7 +96,7 @@ class RunnerProcess:
         with self._busy:
             try:
                 self._channel.settimeout(seconds)
-                send(self._channel, request)
+                codec.send(self._channel, request)
                 meanwhile()
                 reply: Reply = codec.decode(self._channel.recv_into)
             except TimeoutError:

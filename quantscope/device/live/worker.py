@@ -32,10 +32,6 @@ class Reply:
     imported: dict[Path, str] = field(default_factory=dict)
 
 
-def send(channel: socket.socket, message: object) -> None:
-    channel.sendall(b"".join(codec.encode(message)))
-
-
 def serve(channel: socket.socket) -> None:
     """The first request opens the runner, the next ones run it, and None closes it."""
     reference, model, options = codec.decode(channel.recv_into)
@@ -46,19 +42,19 @@ def serve(channel: socket.socket) -> None:
                 raise InputError("it has no method run(inputs, all_layers). Add one.")
             runtime, in_order = getattr(runner, "runtime", None), getattr(runner, "in_order", False) is True
             runtime = runtime if isinstance(runtime, str) else None  # a class may keep its interpreter under that name
-            send(channel, Reply(runtime=runtime, in_order=in_order, imported=imported_files()))
+            codec.send(channel, Reply(runtime=runtime, in_order=in_order, imported=imported_files()))
             while request := codec.decode(channel.recv_into):
                 try:
                     tensors = _as_tensors(runner.run(*request))
                     reply = Reply(tensors=tensors, cpu_nodes=_cpu_nodes(runner))
                 except (Exception, SystemExit) as error:  # noqa: BLE001 - the parent reports it, and then closes
                     reply = Reply(_cause(error, reference))
-                send(channel, reply)
+                codec.send(channel, reply)
             if hasattr(runner, "close"):
                 runner.close()
-            send(channel, Reply(imported=imported_files()))
+            codec.send(channel, Reply(imported=imported_files()))
         except (Exception, SystemExit) as error:  # noqa: BLE001 - the parent reports it
-            send(channel, Reply(_cause(error, reference)))
+            codec.send(channel, Reply(_cause(error, reference)))
 
 
 def _runner_class(reference: str, stack: ExitStack) -> Any:

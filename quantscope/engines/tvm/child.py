@@ -17,11 +17,6 @@ from quantscope.runtime import codec
 from quantscope.runtime.hooks import note_imported
 
 
-def send(channel: socket.socket, message: object) -> None:
-    for piece in codec.encode(message):
-        channel.sendall(piece)
-
-
 class Child:
     """The TVM process. Each call has a connection and a thread of its own there, so calls can overlap."""
 
@@ -50,7 +45,7 @@ class Child:
         try:
             channel = self._channel()
             try:
-                send(channel, (function, arguments))
+                codec.send(channel, (function, arguments))
                 exit_code, answer, imported = codec.decode(channel.recv_into)
             except BaseException:
                 channel.close()

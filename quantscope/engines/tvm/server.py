@@ -9,7 +9,6 @@ import traceback
 from pathlib import Path
 
 from quantscope.core import EngineError, QuantscopeError
-from quantscope.engines.tvm.child import send
 from quantscope.runtime import codec
 from quantscope.runtime.hooks import hook_scope
 
@@ -30,7 +29,7 @@ def _serve(channel: socket.socket) -> None:
             while True:
                 with hook_scope() as scope:
                     answer = _answer(*codec.decode(channel.recv_into))
-                send(channel, (*answer, scope.files() if scope.folders else {}))
+                codec.send(channel, (*answer, scope.files() if scope.folders else {}))
         except (EOFError, ConnectionError):
             return
 
