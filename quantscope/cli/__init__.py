@@ -7,6 +7,7 @@ when called.
 import faulthandler
 import os
 import sys
+from collections.abc import Callable
 from typing import Annotated, NoReturn
 
 import typer
@@ -27,18 +28,23 @@ from quantscope.cli.verify import verify_command
 from quantscope.core import EngineError, QuantscopeError, printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command("eval")(eval_command)
-app.command("init")(init_command)
-app.command("inspect")(inspect_command)
-app.command("report")(report_command)
-app.command("diff")(diff_command)
-app.command("verify")(verify_command)
-app.command("compare")(compare_command)
-app.command("sensitivity")(sensitivity_command)
-app.command("tune")(tune_command)
-app.command("export")(export_command)
-app.command("compile")(compile_command)
-app.command("bisect")(bisect_command)
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "init": init_command,
+    "inspect": inspect_command,
+    "eval": eval_command,
+    "sensitivity": sensitivity_command,
+    "tune": tune_command,
+    "export": export_command,
+    "compare": compare_command,
+    "report": report_command,
+    "diff": diff_command,
+    "verify": verify_command,
+    "compile": compile_command,
+    "bisect": bisect_command,
+}
+for _name, _command in _COMMANDS.items():
+    # Click would cut a summary that it derives itself.
+    app.command(_name, short_help=f"{str(_command.__doc__).partition('. ')[0].removesuffix('.')}.")(_command)
 
 
 def _show_version(asked: bool) -> None:
@@ -53,7 +59,7 @@ def _show_version(asked: bool) -> None:
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
-    """Measure what quantization does to an ONNX model, before it goes on a device."""
+    """Measure what quantization does to an ONNX or .tflite model, before it goes on a device."""
 
 
 def program() -> None:

@@ -39,7 +39,7 @@ def _print(result: "quantscope.Bisection", output: Path | None) -> None:
         if change.sqnr_db == EXACT_DB:
             lines.append(f"Output {change.name} did not change on the samples that show this.")
         elif change.sqnr_db is None:
-            lines.append(f"Output {change.name} has no SQNR: it is no longer finite, or was all zero.")
+            lines.append(f"Output {change.name} has no SQNR: it is no longer finite, or held only zeros and masks.")
         else:
             lines.append(f"Output {change.name} is {change.sqnr_db:.1f} dB from what it was before that step.")
     if diff := (result.diff or "").splitlines():

@@ -23,15 +23,16 @@ def compile_command(
 
 
 def _print(result: "quantscope.Compilation", output: Path | None) -> None:
+    from quantscope.report.text_table import print_table, terminal
     from quantscope.results.compilation import CODE_GENERATION, IR_FOLDER
 
-    width = max(len(step.name) for step in result.passes)
-    lines = [f"{'':3}  {'pass':{width}}  {'seconds':>7}  IR"]
-    for step in result.passes:
-        effect = step.file or ("" if step.name == CODE_GENERATION else "unchanged")
-        lines.append(f"{step.number:3}  {step.name:{width}}  {step.seconds:7.2f}  {effect}".rstrip())
+    rows = (
+        (str(step.number), step.name, f"{step.seconds:.2f}", step.file or "unchanged" * (step.name != CODE_GENERATION))
+        for step in result.passes
+    )
+    print_table(terminal(), ("", "pass", "seconds", "IR"), rows, right=(0, 2))
     scope = "" if result.layer is None else f" for layer {result.layer}"
-    lines.append(f"{len(result.kernels)} call(s) of {len({one.name for one in result.kernels})} kernel(s){scope}.")
+    lines = [f"{len(result.kernels)} call(s) of {len({one.name for one in result.kernels})} kernel(s){scope}."]
     lines += result.notes
     if output:
         lines.append(f"Results: {output / IR_FOLDER}")

@@ -6,11 +6,8 @@ import typer
 import quantscope
 from quantscope.cli.options import ConfigPath, Output, Overrides, Scheduler, SchemeName
 from quantscope.cli.outcome import open_config, print_report_hint, say
-from quantscope.core import printable
 
 _SHOWN_LAYERS = 12
-# The last four columns, and all padding.
-_FIGURES_WIDTH = 50
 
 
 def sensitivity_command(
@@ -30,29 +27,28 @@ def sensitivity_command(
 
 
 def _print(result: "quantscope.Sensitivity", output: Path | None) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
+    from quantscope.report.text_table import print_table, terminal
     from quantscope.report.wording import with_module
     from quantscope.results.tuning import SENSITIVITY_FILE
 
-    console = Console(highlight=False)
-    table = Table("layer", "op", box=box.SIMPLE_HEAD, show_edge=False)
-    for heading in ("alone, dB", "share", "samples", "blame"):
-        table.add_column(heading, justify="right", no_wrap=True)
     harmful = [layer for layer in result.layers if layer.status != "exact"]
-    room = console.width - _FIGURES_WIDTH - max((len(layer.op) for layer in harmful[:_SHOWN_LAYERS]), default=0)
-    for layer in harmful[:_SHOWN_LAYERS]:
-        names = (Text(printable(_tail(with_module(layer.name, layer.module), room))), Text(printable(layer.op)))
-        table.add_row(*names, _decibels(layer.sqnr_db), f"{layer.noise_share:.1%}", str(layer.samples), layer.blame)
+    rows = [
+        [
+            with_module(layer.name, layer.module),
+            layer.op,
+            _decibels(layer.sqnr_db),
+            f"{layer.noise_share:.1%}",
+            str(layer.samples),
+            layer.blame or "",
+        ]
+        for layer in harmful[:_SHOWN_LAYERS]
+    ]
     if rest := harmful[_SHOWN_LAYERS:]:
-        table.add_row(f"{len(rest)} more", "", "", f"{sum(layer.noise_share for layer in rest):.1%}")
+        rows.append([f"{len(rest)} more", "", "", f"{sum(layer.noise_share for layer in rest):.1%}", "", ""])
     # That the table misses the scheme's real error is said before it.
     leading = int(bool(result.engine and result.engine.differs))
     say(*(f"Warning: {warning}" for warning in result.warnings[:leading]))
-    console.print(table)
+    print_table(terminal(), ("layer", "op", "alone, dB", "share", "samples", "blame"), rows, right=(2, 3, 4), names=0)
     own = f"{_decibels(result.engine.sqnr_db)} in {result.engine.name}. Simulated in float: " if result.engine else ""
     typer.echo(
         f"Output SQNR on {result.samples} samples, in dB: {own}{_decibels(result.sqnr_db)} with every layer quantized, "
@@ -62,12 +58,6 @@ def _print(result: "quantscope.Sensitivity", output: Path | None) -> None:
     if output:
         say(f"Results: {output / SENSITIVITY_FILE}")
         print_report_hint(output)
-
-
-def _tail(name: str, room: int) -> str:
-    """The end of a long name says more than its start."""
-    room = max(room, 10)
-    return name if len(name) <= room else f"...{name[3 - room :]}"
 
 
 def _decibels(value: float | None) -> str:

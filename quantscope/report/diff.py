@@ -1,30 +1,21 @@
 """A difference between two results, for the terminal and for a pull request."""
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
-from quantscope.core import printable
 from quantscope.report.plain_text import markdown_table, markdown_text
+from quantscope.report.text_table import plain, print_table, terminal
 from quantscope.results.difference import Change, Difference
 
 _HEADER = ("", "run", "what", "old", "new", "change")
 _LISTED_LAYERS = 8
 
 
-def print_difference(difference: Difference, console: Console | None = None) -> None:
-    console = console or Console(highlight=False)
+def print_difference(difference: Difference) -> None:
+    console = terminal()
     for line in difference.context:
-        console.print(Text(printable(line)), soft_wrap=True)
+        console.print(plain(line))
     if shown := _shown(difference):
-        table = Table(*_HEADER, box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0))
-        for column in table.columns:
-            column.overflow = "fold"
-        for change in shown:
-            table.add_row(*(Text(printable(cell)) for cell in _cells(change)), style="red" if change.regression else "")
-        console.print(table)
-    console.print(Text(_outcome(difference), "bold"))
+        rows = ([plain(cell, "red" if change.regression else "") for cell in _cells(change)] for change in shown)
+        print_table(console, _HEADER, rows, names=_HEADER.index("what"))
+    console.print(plain(_outcome(difference), "bold"))
 
 
 def diff_markdown(difference: Difference) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from quantscope.results import Report, Row, Run
-from quantscope.signoff.tensor_rules import BROKEN
+from quantscope.signoff.tensor_rules import BROKEN, without_signal
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,8 @@ def number(value: float | None, form: str) -> str:
 
 def decibels(row: Row, unit: str = "") -> str:
     """A row's SQNR, or the status that takes its place."""
+    if row.status == "zero_reference":
+        return f"baseline is {without_signal(row)}"
     if row.status == "exact" or (row.sqnr_db is None and row.status != "ok"):
         return row.status
     return number(row.sqnr_db, ".1f") + unit + ("" if row.status == "ok" else f" {row.status}")
@@ -76,7 +78,7 @@ def _metric(run: Run, name: str) -> Cell:
         return Cell("undefined", is_broken=True)
     note = f"[{result.delta_ci[0]:+.4f}, {result.delta_ci[1]:+.4f}]" if result.delta_ci else ""
     if note and not result.enough_samples:
-        note = "too few samples for an interval"
+        note = "too few samples"
     if run.source == "trace":
         note += f" on its own {result.samples:,}"
     if result.nonfinite:

@@ -11,6 +11,13 @@ from quantscope.signoff.outline import Selection
 BROKEN = {"nonfinite": "holds NaN or infinite values", "shape_mismatch": "has the wrong shape"}
 
 
+def without_signal(row: Row) -> str:
+    """What the baseline is, where a row's status is `zero_reference`."""
+    if row.masked_pct is None:
+        return "empty"
+    return "a mask or not finite" if row.masked_pct else "all zeros"
+
+
 def by_tensor(rows: Iterable[Row]) -> dict[str, tuple[int, Row]]:
     """Each with its position, so that a rule finds its rows in order without reading the others."""
     unique = {row.tensor: row for row in rows}
@@ -113,7 +120,7 @@ def _why_undefined(row: Row, key: str) -> str:
     elif row.status == "data_dependent":
         cause = "its elements are chosen by the data, as after NMS. Use a metric rule"
     elif row.status == "zero_reference":
-        cause = "the baseline is empty or all zeros there"
+        cause = f"the baseline is {without_signal(row)} there"
     elif key == "min_channel_sqnr_db":
         cause = "no channel has enough values. Use more samples"
     elif key == "min_local_sqnr_db":

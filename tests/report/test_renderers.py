@@ -16,20 +16,22 @@ from rich.console import Console
 import quantscope
 from quantscope.core.names import printable
 from quantscope.report import wording
+from quantscope.report.diff import print_difference
 from quantscope.report.junit import junit_xml
 from quantscope.report.markdown import summary_markdown
 from quantscope.report.plain_text import markdown_table
 from quantscope.report.save import spreadsheet_cell
 from quantscope.report.side_by_side import side_by_side
 from quantscope.report.terminal import print_summary
+from quantscope.results.difference import Change, Difference
 from quantscope.results.files import read_report
 
 ROOT = Path(__file__).parents[2]
 RULE = {"layers": "*", "min_sqnr_db": 20}
 
 
-def printed(one_report):
-    console = Console(file=io.StringIO(), width=80)
+def printed(one_report, width=80):
+    console = Console(file=io.StringIO(), width=width)
     print_summary(one_report, None, console)
     return console.file.getvalue()
 
@@ -93,12 +95,30 @@ def test_summaries_give_a_traces_answer_and_gaps():
         assert "Nothing was measured on a device" not in text
 
 
-def test_the_terminal_folds_a_repeated_blocks_layers_and_fits_80_columns():
+def test_the_terminal_folds_a_repeated_blocks_layers():
     blocks = [row(f"/a/very/long/path/to/the/encoder/layer.{n}/attention/Where", 3 + n / 10) for n in range(6)]
     lines = printed(report({"int8": run(*blocks, row("head", 12))})).splitlines()
     assert sum("attention/Where +5 alike" in line for line in lines) == 1
-    assert any(line.startswith("head") for line in lines)
-    assert max(map(len, lines)) <= 80
+    assert any(line.endswith("head") for line in lines)
+
+
+@pytest.mark.parametrize("width", [20, 80, 400])
+def test_the_terminal_keeps_a_long_name_whole_on_the_line_of_its_figures(width, monkeypatch, capsys):
+    name = "model/dense 1/BiasAdd;" * 8 + "end"
+    new = judged({"int8": run(row(name, 12.5))}, RULE)
+    lines = [line for line in printed(new, width).splitlines() if "BiasAdd" in line]
+    assert [name in line and "12.5" in line for line in lines] == [True]
+    assert lines[0].startswith(name) if width == 400 else lines[0].endswith(name)
+
+    monkeypatch.setenv("COLUMNS", str(width))
+    change = Change(run="int8", kind="layer", subject=name, old="31.5", new="12.5", regression=False)
+    print_difference(Difference(old="a", new="b", regression=False, context=[], changes=[change]))
+    assert [name in line for line in capsys.readouterr().out.splitlines() if "12.5" in line] == [True]
+
+
+def test_the_terminal_says_once_what_holds_for_several_runs():
+    text = printed(report({name: run(row("c"), notes=["The model is cut."]) for name in ("a", "b")}))
+    assert [line for line in text.splitlines() if "is cut" in line] == ["a, b: The model is cut."]
 
 
 def test_sensitivity_is_shown_only_beside_its_own_plan(passing, result):

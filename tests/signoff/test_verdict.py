@@ -76,7 +76,9 @@ def test_a_trace_without_the_output_fails_output_and_metric_rules():
 @pytest.mark.parametrize(
     ("last", "limit", "advice"),
     [
-        (row("c", None, status="zero_reference"), "min_sqnr_db", "all zeros"),
+        (row("c", None, status="zero_reference", masked_pct=0), "min_sqnr_db", "all zeros"),
+        (row("c", None, status="zero_reference", masked_pct=40), "min_sqnr_db", "is a mask or not finite"),
+        (row("c", None, status="zero_reference"), "min_sqnr_db", "is empty"),
         (row("c", 50, status="data_dependent"), "min_sqnr_db", "metric rule"),
         (row("c", None, status="exact", equal_pct=100), "min_sqnr_db", "min_equal_pct"),
         (C, "min_channel_sqnr_db", "more samples"),
