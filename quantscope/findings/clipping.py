@@ -71,7 +71,7 @@ def _evidence(measured: MeasuredScheme, tensor: str, figure: float) -> str:
     low, high = measured.plan.baseline_encoding(tensor).real_range
     return (
         f"The data spans [{profile.low:.3g}, {profile.high:.3g}] but the range is [{low.min():.3g}, {high.max():.3g}], "
-        f"so {seen.percent(seen.clipped):.2g}% of the values clip, which alone leaves {figure:.1f} dB"
+        f"so {seen.percent(seen.clipped):.3g}% of the values clip, which alone leaves {figure:.1f} dB"
     )
 
 

@@ -91,7 +91,7 @@ def _truncates_whole_numbers(measured: MeasuredScheme, one: _Coarse, values: lis
 
 def _has_offsets(measured: MeasuredScheme, one: _Coarse) -> bool:
     layer, profiles = measured.encoder(one.tensor), measured.statistics.profiles
-    if one.reader.kind != "NonMaxSuppression" or layer.op != "Add":
+    if one.reader.kind != "NonMaxSuppression" or layer.op not in ("Add", "Sub"):
         return False
     peaks = {name: profiles[name].peak for name in (*layer.inputs, layer.tensor) if name in measured.steps}
     return any(_OFFSET * peak <= peaks.get(layer.tensor, 0) for peak in peaks.values())
@@ -101,11 +101,14 @@ def _candidate(measured: MeasuredScheme, kind: FindingKind, coarse: list[_Coarse
     holders = list(dict.fromkeys(measured.encoder(one.tensor) for one in coarse))
     chain = _computing(measured, holders)
     sources = [measured.encoder(name) for layer in chain for name in layer.inputs]
+    # A product may be part of the arithmetic, as when positions meet frequencies. Then what it reads counts too.
+    earlier = _computing(measured, [measured.encoder(name) for layer in sources for name in layer.inputs])
     # From the layers that hold the coordinates, through the arithmetic before them, to the weights that predict them.
-    reaches = [holders, chain, [*chain, *sources]]
+    reaches = [holders, chain, [*chain, *sources], [*chain, *sources, *earlier]]
     raised = [list(dict.fromkeys([*layers, *measured.reading(layers)])) for layers in reaches]
     candidates = [fix for layers in raised for fix in fixes.in_16_bits(measured, layers)]
     candidates += [fix for layers in raised for fix in fixes.in_float(measured, layers, ("fp32",))]
+    candidates = [fix for position, fix in enumerate(candidates) if fix not in candidates[:position]]
     others = [layer for layer in raised[-1] if layer not in chain]
     first = measured.first_of(holders)
     evidence: dict[str, str] = {}

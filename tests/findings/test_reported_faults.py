@@ -20,6 +20,16 @@ def test_a_time_embedding_has_coarse_phases(tmp_path, precision, latest):
     assert output_db(before) < 20 < 25 < output_db(after)
 
 
+def test_rotary_phases_that_a_product_makes_of_positions(tmp_path):
+    text = """m (float[N, 8, 16] x, float[N, 8, 1] position) => (float[] y) {
+        half = MatMul(position, rates)  [phase] p = Concat<axis = 2>(half, half)  c = Cos(p)  y = Mul(x, c)
+    }"""
+    model = save_model(tmp_path, text, rates=np.geomspace(1, 0.01, 8, dtype="f4")[None])
+    data = {"x": normal(16, 8, 16), "position": np.rint(uniform(30000, 16, 8, 1))}
+    before, after = diagnose(model, data, "coarse_coordinates", "phase", {"precision": "amp"})
+    assert output_db(before) < 6 < 40 < output_db(after)
+
+
 def test_regions_are_read_from_the_wrong_pixels(tmp_path):
     text = """m (float[1, 2, 4, 300] x, float[1, 1] left) => (float[] y) {
         along = Mul(left, sideways)  [rois] r = Add(along, box)
