@@ -16,7 +16,7 @@ def tune_command(
     config, output = open_config(path, overrides, output)
     result = quantscope.tune(config, scheme, output=output, progress=True)
     _print(result, output)
-    if not result.met:
+    if result.shortfalls:
         raise typer.Exit(1)
 
 

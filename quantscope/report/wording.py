@@ -203,7 +203,9 @@ def tuning_verdict(result: Tuning) -> str:
     if figures.agreement is not None:
         parts.append(f"agreement {figures.agreement:.3f}")
     if (metric := result.metric) and metric.value is not None and metric.delta is not None:
-        span = ", 95% interval {:+.3g} to {:+.3g}".format(*metric.delta_ci) if metric.delta_ci else ""
+        level = f"{100 * metric.confidence:.3g}%"
+        span = ", {} interval {:+.3g} to {:+.3g}".format(level, *metric.delta_ci) if metric.delta_ci else ""
+        span += f", on {metric.samples} samples" if metric.samples != figures.samples else ""
         against = " against the baseline's predictions" if metric.labels == "baseline" else ""
         parts.append(f"{metric.name} {metric.value:.4g}{against} (change {metric.delta:+.3g}{span})")
     if result.goal.max_weight_bytes is not None:
@@ -212,6 +214,6 @@ def tuning_verdict(result: Tuning) -> str:
     if figures.int8_mac_share is not None:
         parts.append(f"{figures.int8_mac_share:.1%} of MACs at 8 x 8 bits")
     verdict = "Goal met" if result.met else f"Goal MISSED ({'; '.join(result.shortfalls)})"
-    if result.met and metric and not metric.proven:
-        verdict += f", but these samples are too few to prove it for {metric.name}"
+    if result.unproven and metric:
+        verdict = f"Goal NOT PROVEN (the figure of {metric.name} is within the limit, but not its interval)"
     return f"{verdict}. In {result.engine}, on {figures.samples} samples: {', '.join(parts)}."

@@ -121,6 +121,7 @@ class Tuning(Record):
     """The outcome of a search. `curve` was measured in onnxruntime, and `result` in the scheme's own `engine`.
 
     The two hashes are those that `eval` reports for the starting scheme and for `tuned.yaml`.
+    `unproven` is set, and `met` is not, if nothing is missed but a metric's interval reaches past its limit.
     `shortfalls` says in words which parts of the goal were missed, and `method` how the samples were used.
     """
 
@@ -131,6 +132,7 @@ class Tuning(Record):
     tuned_plan_hash: str
     goal: TuneGoal
     met: bool
+    unproven: bool = False
     shortfalls: list[str] = []
     engine: Literal["tvm", "onnxruntime"] | str
     result: Figures

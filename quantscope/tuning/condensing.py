@@ -82,7 +82,7 @@ def _does_as_well(tuner: Tuner, point: Point, tried: Point) -> bool:
     if tried.score is point.score:
         return True
     if tuner.is_done(point, margin=False):
-        return tuner.is_done(tried, margin=False)
+        return tuner.is_proven(tried) if tuner.is_proven(point) else tuner.is_done(tried, margin=False)
     return not tuner.goal.is_clear_loss(tried.gain) and tried.score.dead.sum() <= point.score.dead.sum()
 
 

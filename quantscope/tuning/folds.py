@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple, TypeAlias
 
@@ -18,6 +18,7 @@ from quantscope.quant import Plan
 from quantscope.runtime.shards import map_samples
 from quantscope.sensitivity.output_noise import OutputNoise, engine_frame, frame_noise, judged_tensors
 from quantscope.tuning.channels import ChannelStatistics
+from quantscope.tuning.further_samples import FurtherSamples
 from quantscope.tuning.goal import Goal, Score
 from quantscope.tuning.metric_goal import MetricJudge, MetricScore, Record
 
@@ -50,6 +51,7 @@ class Fold:
     judge: MetricJudge | None
     output_noise: OutputNoise
     agreement: AgreementScore | None
+    further: FurtherSamples | None = None
 
     @cached_property
     def _signal(self) -> Array:
@@ -64,7 +66,10 @@ class Fold:
             results = map_samples(run, positions[:first], label)
             if not (is_hopeless and is_hopeless(self._assemble(results))):
                 results += map_samples(run, positions[first:], label)
-        return self._assemble(results)
+            score = self._assemble(results)
+            if self.further and score.metric:
+                return replace(score, metric=self.further.added_to(score.metric, engine, plan, label))
+        return score
 
     def _run_sample(self, engine: Engine, plan: Plan, position: int) -> _Result:
         sample, reference = self.samples[position], self.references[position]
@@ -85,7 +90,8 @@ class Fold:
         dead = np.zeros(self.output_noise.size, bool)
         if is_whole and all(one is not None for one in extremes):
             dead = self.channels.dead(np.array(extremes))
-        metric = MetricScore(self.judge, records) if self.judge and is_whole else None
+        judge = self.judge
+        metric = MetricScore(judge, records, judge.baseline, judge.sampling) if judge and is_whole else None
         return Score(self._signal[: len(results)], np.array(noise), np.ravel(agrees), dead, metric)
 
 

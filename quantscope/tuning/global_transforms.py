@@ -116,8 +116,8 @@ class GlobalTransforms:
     def _is_enough(self, point: Point) -> bool:
         """The user's scheme is left alone if it will do. Once it is changed, more headroom costs nothing."""
         headroom = _HEADROOM_DB if point.previous else 0
-        if point.score.metric and not point.score.metric.is_proven:
-            return False
+        if metric := point.score.metric:  # it has no headroom to go by, and each confirmation widens the next interval
+            return not point.previous and (metric.judge.screens or metric.is_proven) and self._tuner.is_proven(point)
         return self._tuner.goal.excess_db(point.score, margin=True) <= -headroom and self._tuner.is_done(point)
 
     def _best_of(self, point: Point, key: str, values: tuple[Any, ...]) -> Point:

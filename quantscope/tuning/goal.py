@@ -161,7 +161,7 @@ class Goal:
             if margin:
                 excess += float(to_db(self.loads(score, resampled=True).max(axis=1)).std())
         disagrees = self.keys.min_agreement is not None and (score.agreement or 0) < self.keys.min_agreement
-        misses_metric = score.metric and (not score.metric.has_margin if margin else score.metric.missed)
+        misses_metric = score.metric and (not score.metric.has_margin if margin else score.metric.is_short)
         return max(excess, _STEP_DB) if disagrees or misses_metric or score.dead.any() else excess
 
     def is_clear_loss(self, gain: Gain) -> bool:

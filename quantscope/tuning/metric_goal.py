@@ -23,7 +23,10 @@ _ONE_STANDARD_ERROR = 0.68
 
 
 class MetricJudge:
-    """A scorer of runs on one fold's samples. Unless `has_labels`, the baseline's predictions are their labels."""
+    """A scorer of runs on one fold's samples. Unless `has_labels`, the baseline's predictions are their labels.
+
+    One that `screens` has far fewer samples than the confirmation, so it only turns away what clearly misses.
+    """
 
     def __init__(
         self,
@@ -34,24 +37,33 @@ class MetricJudge:
         sampling: Sampling,
         has_labels: bool,
         seed: int,
+        screens: bool,
     ) -> None:
-        self.keys, self.scorer, self.sampling, self.seed = keys, scorer, sampling, seed
+        self.keys, self.scorer, self.sampling, self.seed, self.screens = keys, scorer, sampling, seed, screens
         (self.metric,) = scorer.metrics.values()
         self.has_labels = (has_labels or not self.metric.needs_labels) and not isinstance(self.metric, Agreement)
-        if self.metric.needs_labels and not has_labels:
-            pairs = zip(references, samples, strict=True)
-            samples = [label_from(self.metric, self._predict(one, sample), sample) for one, sample in pairs]
-        self._samples = samples
-        # A decoder's prediction may hold the label, so these come after it.
-        self._expected = [self._predict(one, sample) for one, sample in zip(references, samples, strict=True)]
-        self.baseline = [
-            scorer.score(one, one, sample) for one, sample in zip(self._expected, self._samples, strict=True)
-        ]
+        self._labels_itself = self.metric.needs_labels and not has_labels
+        self._expected = [self._labelled(*pair) for pair in zip(samples, references, strict=True)]
+        self.baseline = [scorer.score(one, one, sample) for sample, one in self._expected]
         self._check(has_labels)
 
     def record(self, position: int, outputs: Mapping[str, Array]) -> Record:
-        sample = self._samples[position]
-        return self.scorer.score(self._predict(outputs, sample), self._expected[position], sample)
+        sample, expected = self._expected[position]
+        return self.scorer.score(self._predict(outputs, sample), expected, sample)
+
+    def records(
+        self, sample: Sample, outputs: Mapping[str, Array], reference: Mapping[str, Array]
+    ) -> tuple[Record, Record]:
+        """A run's and the baseline's, on a sample that is not among its own."""
+        sample, expected = self._labelled(sample, reference)
+        own = self._predict(outputs, sample)
+        return self.scorer.score(own, expected, sample), self.scorer.score(expected, expected, sample)
+
+    def _labelled(self, sample: Sample, reference: Mapping[str, Array]) -> tuple[Sample, Any]:
+        """With the baseline's prediction. A decoder's may hold the label, so it comes after that."""
+        if self._labels_itself:
+            sample = label_from(self.metric, self._predict(reference, sample), sample)
+        return sample, self._predict(reference, sample)
 
     def _predict(self, outputs: Mapping[str, Array], sample: Sample) -> Any:
         return self.scorer.predict(sample.without_repeats(outputs), sample)
@@ -76,22 +88,30 @@ class MetricJudge:
 
 @dataclass(frozen=True, eq=False)
 class MetricScore:
-    """A scheme's records on all of a judge's samples."""
+    """A scheme's records and the baseline's, on the same samples. It is the `look`th scheme that they have judged."""
 
     judge: MetricJudge
     records: Sequence[Record]
+    baseline: Sequence[Record]
+    sampling: Sampling
+    look: int = 1
+
+    @property
+    def _confidence(self) -> float:
+        """The search stops at the first scheme that passes, and of several one may pass by luck."""
+        return 1 - (1 - _CONFIDENCE) / self.look
 
     @cached_property
     def result(self) -> MetricResult:
         judge = self.judge
-        results = judge.scorer.summarize(self.records, judge.baseline, _CONFIDENCE, judge.seed, judge.sampling)
+        results = judge.scorer.summarize(self.records, self.baseline, self._confidence, judge.seed, self.sampling)
         return results[judge.metric.name]
 
     @cached_property
     def figures(self) -> tuple[float | None, float | None]:
         """The scheme's and the baseline's. Unlike `result`, they need no bootstrap."""
         judge, metric = self.judge, self.judge.metric
-        baseline = judge.scorer.reference(metric, table_of(judge.baseline, metric.name))
+        baseline = judge.scorer.reference(metric, table_of(self.baseline, metric.name))
         return metric.value(table_of(self.records, metric.name)), baseline
 
     @cached_property
@@ -101,16 +121,39 @@ class MetricScore:
 
     @cached_property
     def has_margin(self) -> bool:
-        """Whether it meets every limit by one standard error."""
-        return not self.missed and all(self._holds(limit, self._standard_error(limit)) for limit in self._limits)
+        """Whether it is proven; or, where the samples are too few for that, meets every limit by a standard error."""
+        if self.judge.screens or self.missed:
+            return not self.is_short
+        if self._is_provable:
+            return self.is_proven
+        return all(self._holds(limit, self._standard_error(limit)) for limit in self._limits)
+
+    @cached_property
+    def is_short(self) -> bool:
+        """Whether the search must go on, even without a margin."""
+        if not (self.missed and self.judge.screens):
+            return bool(self.missed)
+        return not all(self._holds(limit, -self._standard_error(limit)) for limit in self._limits)
 
     @cached_property
     def is_proven(self) -> bool:
-        """Whether the whole 95% interval meets every limit, on enough samples for that to count."""
-        if self.missed or not self.result.enough_samples:
+        """Whether the whole interval meets every limit, on enough samples for that to count."""
+        return not self.missed and all(lead is not None and lead >= 0 for lead in self._least_leads)
+
+    @property
+    def _is_provable(self) -> bool:
+        """Whether an interval this wide would do, if the figure were the baseline's."""
+        value, baseline = self.figures
+        if value is None or baseline is None:
             return False
-        spans = ((limit, self._interval(limit, _CONFIDENCE, widened=True)) for limit in self._limits)
-        return all(span is not None and min(map(limit.lead, span)) >= 0 for limit, span in spans)
+        loss = self._limits[0].sign * (baseline - value)
+        return all(lead is not None and lead + loss >= 0 for lead in self._least_leads)
+
+    @cached_property
+    def _least_leads(self) -> list[float | None]:
+        """For each limit, how far the interval's worse end is within it."""
+        spans = ((limit, self._interval(limit, self._confidence, widened=True)) for limit in self._limits)
+        return [min(map(limit.lead, span)) if span and self.result.enough_samples else None for limit, span in spans]
 
     @cached_property
     def _limits(self) -> list["_Limit"]:
@@ -122,8 +165,8 @@ class MetricScore:
 
     @cached_property
     def _tables(self) -> tuple[Table, Table]:
-        name, sampling = self.judge.metric.name, self.judge.sampling
-        return counted_table(self.records, name, sampling), counted_table(self.judge.baseline, name, sampling)
+        name, sampling = self.judge.metric.name, self.sampling
+        return counted_table(self.records, name, sampling), counted_table(self.baseline, name, sampling)
 
     def _holds(self, limit: "_Limit", margin: float) -> bool:
         value, baseline = self.figures

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from tqdm import tqdm
@@ -83,6 +83,7 @@ class Tuner:
         self.rejected: dict[str, Rejected] = {}
         self._check = check
         self._confirmed: dict[str, Score] = {}
+        self._looks = 0
         self._latest: dict[str, Plan] = {}
 
     def plan(self, scheme: Scheme) -> Plan:
@@ -126,7 +127,10 @@ class Tuner:
         if (key := point.scheme.model_dump_json()) not in self._confirmed:
             plan = self._check.plan(point.scheme)
             if plan.hash not in self._confirmed:
-                score = self._confirmed[plan.hash] = self._check.score(plan, self._label("confirming"))
+                score, self._looks = self._check.score(plan, self._label("confirming")), self._looks + 1
+                if score.metric:
+                    score = replace(score, metric=replace(score.metric, look=self._looks))
+                self._confirmed[plan.hash] = score
                 self._say("on the other samples", score)
             self._confirmed[key] = self._confirmed[plan.hash]
         return self._confirmed[key]
@@ -144,6 +148,10 @@ class Tuner:
 
     def is_done(self, point: Point, margin: bool = True) -> bool:
         return self.excess_db(point, margin) <= 0
+
+    def is_proven(self, point: Point) -> bool:
+        """Whether a metric's interval meets the goal too, if that has a metric."""
+        return self.is_done(point, margin=False) and (not (metric := self.confirmed(point).metric) or metric.is_proven)
 
     def figures(self, plan: Plan, score: Score) -> Figures:
         return Figures(
@@ -171,5 +179,6 @@ class Tuner:
             figure = "not finite" if (sqnr_db := self.goal.sqnr_db(score)) is None else f"{sqnr_db:.1f} dB"
             if score.metric and (value := score.metric.figures[0]) is not None:
                 figure += f", {self.goal.keys.metric} {value:.4g}"
-            figure += f"{', dead channels' if score.dead.any() else ''} on {score.samples} samples"
+            samples = len(score.metric.records) if score.metric else score.samples
+            figure += f"{', dead channels' if score.dead.any() else ''} on {samples} samples"
             tqdm.write(printable(f"{what}: {figure}{rest}"), file=sys.stderr)

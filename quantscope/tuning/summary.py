@@ -1,6 +1,7 @@
 """A search's record: the confirmed figures, what is missed, the curve, and how far they can be trusted."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from quantscope.config.root import TuneGoal
 from quantscope.core import quoted
@@ -27,7 +28,10 @@ def summarize(
     start, plan = task.whole_planner(task.scheme), task.whole_planner(point.scheme)
     result, metric = tuner.figures(plan, score), _metric(score)
     shortfalls = tuner.goal.shortfalls(score)
-    shortfalls = shortfalls or [f"on the search's samples, {text}" for text in tuner.goal.shortfalls(point.score)]
+    searched = point.score
+    if searched.metric and searched.metric.judge.screens:
+        searched = replace(searched, metric=None)
+    shortfalls = shortfalls or [f"on the search's samples, {text}" for text in tuner.goal.shortfalls(searched)]
     if engine != "onnxruntime" and (overflows := tuner.overflows(plan)):
         errors = [finding for finding in errors if finding.kind != "accumulator_overflow"]
         shortfalls.append(
@@ -58,17 +62,18 @@ def summarize(
             f"The tuning data has no labels, so {metric.name} is scored against the baseline's predictions. Every "
             "change then counts as a loss, which usually asks for more than the goal does. Give data.tune labels."
         )
-    if metric and not shortfalls and not metric.proven:
+    if is_unproven := bool(metric and not shortfalls and not metric.proven):
         warnings.append(
-            f"The figure of {metric.name} meets the goal, but on {metric.samples} samples its interval cannot show "
-            "that. Sign off with `eval`."
+            f"The goal is not proven: the figure of {task.goal.metric} is within the limit, but its interval does not "
+            "show that. Give data.tune more samples, or sign off with `eval`."
         )
     return Tuning(
         scheme=task.name,
         start_plan_hash=start.hash,
         tuned_plan_hash=plan.hash,
         goal=tuner.goal.keys,
-        met=not shortfalls,
+        met=not shortfalls and not is_unproven,
+        unproven=is_unproven,
         shortfalls=shortfalls,
         engine=engine,
         result=result,

@@ -23,11 +23,13 @@ from quantscope.sensitivity.output_noise import judged_tensors
 from quantscope.targets.profile import Target
 from quantscope.tuning.channels import ChannelStatistics
 from quantscope.tuning.folds import AgreementScore, Fold, Tensors, noise_and_goal
+from quantscope.tuning.further_samples import FurtherSamples, baseline_tensors
 from quantscope.tuning.metric_goal import MetricJudge
 from quantscope.tuning.path import Tuner
 from quantscope.tuning.self_labels import SelfLabelled
 
 # The search and the confirmation each score on at most this many samples, which are held in memory.
+# Only a metric's confirmation goes on to the rest.
 _MOST_SCORED = 128
 
 
@@ -82,15 +84,18 @@ def open_tuner(task: TuningTask) -> tuple[Tuner, Halves]:
     calibration, own = task.splits.calibration, task.splits.tune
     if calibration is None:
         raise InputError("`tune` needs calibration data. Remove `calibration: none`, or name a data set there.")
-    scored = calibration if own is None else _unseen(own, calibration)
+    scored = calibration if own is None else _unseen(own, calibration, None if task.metric else 2 * _MOST_SCORED)
     if len(scored) < 2:
         raise InputError(
             f"`tune` needs two samples that do not set the ranges together, one to search and one to confirm, and has "
             f"{len(scored)}. Add samples to data.calibration, or give data.tune samples that are not among them."
         )
-    middle = len(scored) // 2
-    halves = [scored.select(range(middle, len(scored))), scored.select(range(middle))]
+    middle = len(scored) // 2 if own is None else min(len(scored) // 2, _MOST_SCORED)
+    end = len(scored) if own is None else middle + _MOST_SCORED
+    second = range(len(scored))[middle:end]
+    halves = [scored.select(second), scored.select([*range(middle), *range(end, len(scored))])]
     datasets = [half.take(_MOST_SCORED) for half in halves]
+    judged = [datasets[0], halves[1] if task.metric else datasets[1]]
     samples = [task.prepared(dataset)[:] for dataset in datasets]
     searched, confirmed = map(len, samples)
     if own is None:
@@ -106,6 +111,11 @@ def open_tuner(task: TuningTask) -> tuple[Tuner, Halves]:
             f"The search scored on {searched} samples of data.tune, and the result is from {confirmed} others. "
             f"Ranges are from the {len(calibration)} calibration samples."
         )
+    further = None
+    if len(judged[1]) > confirmed:
+        rest = task.prepared(judged[1].select(range(confirmed, len(judged[1]))))
+        further = FurtherSamples(rest, Sampling.of(judged[1]), task.loaded.baseline)
+        method += f" The metric is from {len(judged[1])} samples that the search did not score on."
 
     references = [_references(task, half) for half in samples]
     output_noise, goal = noise_and_goal(
@@ -120,47 +130,44 @@ def open_tuner(task: TuningTask) -> tuple[Tuner, Halves]:
             own,
             theirs,
             ChannelStatistics(output_noise, theirs),
-            _judge(task, dataset, own, theirs),
+            _judge(task, dataset, own, theirs, screens=len(judged[1]) >= 2 * len(dataset)),
             output_noise,
             agreement,
         )
-        for plan, engine, dataset, own, theirs in zip(planners, engines, datasets, samples, references, strict=True)
+        for plan, engine, dataset, own, theirs in zip(planners, engines, judged, samples, references, strict=True)
     )
-    tuner = Tuner(goal, fold, check, lambda one: task.resolve(one).settings, task.progress)
+    tuner = Tuner(goal, fold, replace(check, further=further), lambda one: task.resolve(one).settings, task.progress)
     return tuner, Halves(datasets[0], datasets[1], method)
 
 
 def _judge(
-    task: TuningTask, dataset: Dataset, samples: Sequence[Sample], references: Sequence[Tensors]
+    task: TuningTask, dataset: Dataset, samples: Sequence[Sample], references: Sequence[Tensors], screens: bool
 ) -> MetricJudge | None:
+    """`samples` are the first of `dataset`."""
     if task.metric is None:
         return None
     network = task.loaded.network
     scored = dataset if dataset.labelled else SelfLabelled.of(dataset)
     scorer = Scorer([task.metric], task.postprocess, scored, network.scored_outputs)
     outputs = [{name: one[name] for name in network.graph.outputs} for one in references]
-    return MetricJudge(task.goal, scorer, samples, outputs, Sampling.of(dataset), dataset.labelled, task.seed)
+    sampling = Sampling.of(dataset.take(len(samples)))
+    return MetricJudge(task.goal, scorer, samples, outputs, sampling, dataset.labelled, task.seed, screens)
 
 
-def _unseen(samples: Dataset, calibration: Dataset) -> Dataset:
+def _unseen(samples: Dataset, calibration: Dataset, most: int | None) -> Dataset:
     """Without those that also calibrate."""
     seen = set(map(content_hash, calibration))
     unseen = (position for position, sample in enumerate(samples) if content_hash(sample) not in seen)
-    return samples.select(islice(unseen, 2 * _MOST_SCORED))
+    return samples.select(islice(unseen, most))
 
 
 def _references(task: TuningTask, samples: Sequence[Sample]) -> list[Tensors]:
-    outputs = task.loaded.network.graph.outputs
-    names = dict.fromkeys((*judged_tensors(task.loaded.network), *outputs))
+    network = task.loaded.network
+    names = list(dict.fromkeys((*judged_tensors(network), *network.graph.outputs)))
     with closing(task.loaded.baseline()) as baseline:
         if missing := [name for name in names if name not in baseline.names]:
             raise InputError(f"The baseline has no tensor {missing[0]!r}. Make the fp32 model the config's `model`.")
-
-        def run(position: int) -> Tensors:
-            steps = baseline.steps(samples[position], all_layers=len(names) > len(outputs))
-            return baseline.model.state.whole({name: values[name] for name in names} for _, values in steps)
-
-        return map_samples(run, range(len(samples)))
+        return map_samples(lambda position: baseline_tensors(baseline, samples[position], names), range(len(samples)))
 
 
 def _agreement(task: TuningTask, dataset: Dataset) -> AgreementScore:

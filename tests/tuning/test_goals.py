@@ -1,5 +1,6 @@
 """Goals beyond the outputs' SQNR: living channels, no error finding, a metric, and a size."""
 
+import json
 from itertools import combinations
 
 import numpy as np
@@ -14,7 +15,9 @@ from quantscope.core import Sample
 from quantscope.metrics.scoreboard import BUILT_IN
 from quantscope.report.wording import tuning_verdict
 from quantscope.results import Finding
+from quantscope.tuning import task
 from quantscope.tuning.lowering import choose
+from quantscope.tuning.path import Tuner
 from quantscope.tuning.self_labels import label_from
 
 
@@ -85,14 +88,46 @@ def classifier(folder, goal, labelled, calibration=60):
 def test_a_metric_goal(tmp_path, labelled, limit):
     result, run = tuned(classifier(tmp_path, {"metric": "top1", **limit}, labelled), tmp_path)
     metric = result.metric
-    assert (result.met, metric.labels, metric.samples) == (True, "data" if labelled else "baseline", 30)
+    assert (result.shortfalls, metric.labels, metric.samples) == ([], "data" if labelled else "baseline", 30)
     confirming = np.random.RandomState(0).permutation(60)[:30]
     assert metric.value - metric.delta == pytest.approx(np.mean(confirming % 4 > 0) if labelled else 1)
     assert result.curve[0].figures.metric < 0.6
     assert run.metrics["top1"].delta >= -0.02
     # Even with no sample changed, 30 cannot rule out a loss of two points.
     assert metric.delta_ci[0] < -0.02 and not metric.proven
-    assert "too few to prove it for top1" in tuning_verdict(result)
+    saved = json.loads((tmp_path / "out/tuning.json").read_text())
+    assert (saved["met"], saved["unproven"]) == (False, True)
+    assert tuning_verdict(result).startswith("Goal NOT PROVEN")
+    assert (tmp_path / "out/tuned.yaml").read_text().startswith("# Goal NOT PROVEN")
+
+
+@pytest.mark.parametrize("labelled", [True, False])
+def test_a_metric_is_proven_on_all_samples_that_the_search_left(tmp_path, labelled, no_findings, monkeypatch):
+    monkeypatch.setattr(task, "_MOST_SCORED", 16)
+    config = classifier(tmp_path, {"metric": "top1", "max_drop": 0.04}, labelled, 16)
+    x = uniform(10)(300, 7)["x"]
+    label = (x.argmax(axis=1) + (np.arange(300) % 2)) % 10
+    np.savez(path := tmp_path / "tune.npz", x=x, **({"label": label} if labelled else {}))
+    config["data"]["tune"] = {"arrays": str(path)}
+    result = quantscope.tune(config)
+    metric = result.metric
+    assert (result.met, result.unproven, result.result.samples, metric.samples) == (True, False, 16, 284)
+    assert metric.value - metric.delta == pytest.approx(0.5 if labelled else 1, abs=0.03)
+    assert metric.delta_ci[0] >= -0.04 and "on 284 samples" in tuning_verdict(result)
+
+
+def test_each_further_scheme_that_is_confirmed_gets_a_wider_interval(tmp_path, no_findings, monkeypatch):
+    def after_three_others(tuner, scheme):
+        tuner._looks = 3
+        return start(tuner, scheme)
+
+    config = classifier(tmp_path, {"metric": "top1", "max_drop": 0.25}, True)
+    config["schemes"]["int8"]["precision"] = "int16"
+    first, start = quantscope.tune(config).metric, Tuner.start
+    monkeypatch.setattr(Tuner, "start", after_three_others)
+    fourth = quantscope.tune(config).metric
+    assert (first.confidence, fourth.confidence) == pytest.approx((0.95, 0.9875))
+    assert fourth.delta == first.delta and fourth.delta_ci[0] < first.delta_ci[0]
 
 
 def test_a_wide_limit_is_proven_and_an_unaffordable_one_missed(tmp_path, no_findings):
@@ -107,7 +142,7 @@ def test_a_metric_for_which_lower_is_better(tmp_path, no_findings):
     result = quantscope.tune(config)
     # Steps of 201 / 255 leave a mean error of about a quarter of that.
     assert result.curve[0].figures.metric == pytest.approx(0.2, abs=0.05)
-    assert result.met and 0 < result.metric.value < 0.02
+    assert not result.shortfalls and 0 < result.metric.value < 0.02
     with pytest.raises(InputError, match="a share of it means nothing"):
         quantscope.tune(config | {"tune": {"metric": "mae", "min_relative": 0.9}})
 
