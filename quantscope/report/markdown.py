@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Iterator
 
 from quantscope.report import scope, wording
-from quantscope.report.plain_text import markdown_code, markdown_table, markdown_text
+from quantscope.report.fix_text import fix_text
+from quantscope.report.plain_text import markdown_block, markdown_code, markdown_table, markdown_text
 from quantscope.report.side_by_side import side_by_side
 from quantscope.results import Report
 from quantscope.signoff.disclosure import disclosures
 
 _LISTED_FINDINGS = 5
-_LONGEST_FIX = 600
 
 
 def summary_markdown(report: Report) -> str:
@@ -79,9 +79,13 @@ def _findings(report: Report) -> Iterator[str]:
     for name, finding in findings[:_LISTED_FINDINGS]:
         place = f" at {markdown_code(finding.layer)}" if finding.layer else ""
         item = f"- **{finding.severity}** {markdown_code(finding.kind)} in {markdown_text(name)}{place}: "
-        fix = wording.as_yaml(finding.fix, one_line=True) if finding.fix else ""
-        advice = " The fix is in report.html." if len(fix) > _LONGEST_FIX else fix and f" Fix: {markdown_code(fix)}"
-        items.append(item + markdown_text(finding.message) + advice)
+        item += markdown_text(finding.message)
+        if finding.fix and (fix := fix_text(report, name, finding.fix)).is_short:
+            block = markdown_block([f"    {line}" for line in fix.lines], "yaml")
+            item += f" Fix: paste {markdown_text(fix.where)}:\n\n{block}\n"
+        elif finding.fix:
+            item += " The fix is in report.html."
+        items.append(item)
     if len(findings) > _LISTED_FINDINGS:
         items.append(f"- {len(findings) - _LISTED_FINDINGS} more are in report.html.")
     yield from ("### Findings", "\n".join(items))

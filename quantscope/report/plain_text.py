@@ -30,6 +30,13 @@ def markdown_code(text: str) -> str:
     return f"{fence} {text} {fence}" if "`" in text else f"{fence}{text}{fence}"
 
 
+def markdown_block(lines: Sequence[str], language: str) -> str:
+    """A fenced block that no line can end."""
+    text = "\n".join(map(printable, lines))
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence}{language}\n{text}\n{fence}"
+
+
 def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     """Every cell is plain text."""
     lines = [f"| {' | '.join(map(markdown_text, cells))} |" for cells in (header, *rows)]

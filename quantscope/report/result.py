@@ -44,9 +44,19 @@ class SavedResult:
     def runs_of_plan(self, *hashes: str) -> list[str]:
         return [name for name, run in self.report.runs.items() if run.plan_hash in hashes]
 
+    @property
+    def sensitivity_run(self) -> str:
+        """The run that the sensitivity was measured for, else the one that was tuned from its scheme."""
+        own = self.runs_of_plan(self.sensitivity.plan_hash) if self.sensitivity else []
+        return [*own, *(self.runs_of_plan(self.tuning.tuned_plan_hash) if self.tuning else ())][0]
+
     def with_sensitivity_and_tuning(self, folder: Path) -> Self:
-        """With the folder's sensitivity and tuning files, each only if it is about one of this report's plans."""
+        """With the folder's sensitivity and tuning files, each only if it is about one of this report's plans.
+
+        The plan that such a tuning started from counts as one.
+        """
         left_out: list[str] = []
+        plans = {run.plan_hash for run in self.report.runs.values()}
 
         def read(name: str, schema: type[Schema], *keys: str) -> Schema | None:
             try:
@@ -54,13 +64,14 @@ class SavedResult:
             except InputError:  # a stray file must not cost a finished evaluation
                 left_out.append(f"{name} is not shown: it cannot be read.")
                 return None
-            if saved and not self.runs_of_plan(*(getattr(saved, key) for key in keys)):
+            if saved and plans.isdisjoint(getattr(saved, key) for key in keys):
                 left_out.append(f"{name} is not shown: it is about another model, scheme or calibration.")
                 return None
             return saved
 
+        if tuning := read(TUNING_FILE, Tuning, "start_plan_hash", "tuned_plan_hash"):
+            plans.add(tuning.start_plan_hash)
         sensitivity = read(SENSITIVITY_FILE, Sensitivity, "plan_hash")
-        tuning = read(TUNING_FILE, Tuning, "start_plan_hash", "tuned_plan_hash")
         return replace(self, sensitivity=sensitivity, tuning=tuning, left_out=tuple(left_out))
 
 

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from quantscope.report import along_time, scope, wording
+from quantscope.report.fix_text import fix_text
 from quantscope.report.side_by_side import Cell, decibels, number, side_by_side
 from quantscope.report.text_table import column_widths, plain, print_table, table_width, terminal
 from quantscope.results import Report, Row, RuleResult
@@ -19,7 +20,6 @@ from quantscope.signoff.tensor_rules import BROKEN
 _WORST_LAYERS = 5
 _ALIKE_DB = 3
 _LISTED_FINDINGS = 3
-_LONGEST_FIX = 300
 _COLOURS = {"pass": "green", "fail": "red", "inconclusive": "yellow", "error": "red", "warning": "yellow"}
 
 
@@ -115,8 +115,9 @@ def _findings(report: Report) -> Iterator[Text]:
         label = plain(f"{name}: {finding.kind} ({finding.severity}){place}.", _COLOURS[finding.severity])
         yield Text.assemble(label, " ", plain(finding.message))
         if finding.fix and (name, finding.fix) not in shown[position + 1 : position + 2]:  # one fix for several
-            fix = wording.as_yaml(finding.fix, one_line=True)
-            yield plain(f"  Fix, in schemes.{name}: {fix if len(fix) <= _LONGEST_FIX else 'see the report'}")
+            fix = fix_text(report, name, finding.fix)
+            yield plain(f"  Fix: paste {fix.where}:" if fix.is_short else "  The fix is in the report.")
+            yield from (plain(f"    {line}") for line in fix.lines if fix.is_short)
     if len(findings) > _LISTED_FINDINGS:
         yield plain(f"The report has {wording.counted(len(findings) - _LISTED_FINDINGS, 'more finding')}.")
 

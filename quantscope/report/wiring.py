@@ -13,7 +13,7 @@ from quantscope.model.layers import Layer
 from quantscope.results.record import Record
 from quantscope.targets.profile import Target
 
-_KEY = "wiring"
+WIRING_KEY = "wiring"
 
 
 class Vertex(Record):
@@ -44,12 +44,12 @@ class Wiring(Record):
         return cls(vertices=list(_vertices(network)), is_placed=target.support is not None)
 
     def to_arrays(self) -> dict[str, Array]:
-        return {_KEY: np.frombuffer(self.model_dump_json(exclude_defaults=True).encode(), np.uint8)}
+        return {WIRING_KEY: np.frombuffer(self.model_dump_json(exclude_defaults=True).encode(), np.uint8)}
 
     @classmethod
     def from_arrays(cls, details: Mapping[str, Array]) -> Self | None:
         """None for a result from before this was kept."""
-        return cls.model_validate_json(details[_KEY].tobytes()) if _KEY in details else None
+        return cls.model_validate_json(details[WIRING_KEY].tobytes()) if WIRING_KEY in details else None
 
 
 def _vertices(network: Network) -> Iterator[Vertex]:

@@ -23,9 +23,9 @@ function padded(values, least) {
   return [low - margin, high + margin];
 }
 
-/** `x` and `y` are each `{range, unit?, whole?, text?}`. `whole` keeps the ticks on whole numbers. */
+/** `x` and `y` are each `{range, title, whole?, text?}`. `whole` keeps the ticks on whole numbers. */
 function chart({ width, height, x, y, label, series = "" }) {
-  const box = { left: 50, right: width - 14, top: 8, bottom: height - (x.unit ? 34 : 20) };
+  const box = { left: 64, right: width - 14, top: 8, bottom: height - 34 };
   const scale =
     ([low, high], from, to) =>
     (value) => {
@@ -45,7 +45,9 @@ function chart({ width, height, x, y, label, series = "" }) {
   for (const value of ticks(...x.range, width / 70, x.whole ? 1 : 0)) {
     add("text", { x: toX(value), y: box.bottom + 14, "text-anchor": "middle" }, tickText(value));
   }
-  if (x.unit) add("text", { x: (box.left + box.right) / 2, y: height - 4, "text-anchor": "middle" }, x.unit);
+  const title = (place, text) => add("text", { class: "axis", transform: place, "text-anchor": "middle" }, text);
+  title(`translate(${(box.left + box.right) / 2} ${height - 4})`, x.title);
+  title(`translate(11 ${(box.top + box.bottom) / 2}) rotate(-90)`, y.title);
 
   const at = ([a, b]) => `${toX(a)} ${toY(b)}`;
   return {
@@ -68,7 +70,12 @@ function chart({ width, height, x, y, label, series = "" }) {
       const share = (((event.clientX - frame.left) / frame.width) * width - box.left) / (box.right - box.left);
       return x.range[0] + share * (x.range[1] - x.range[0]);
     },
+    /** How many pixels the pointer is above or below a y value. */
+    distanceTo(value, event) {
+      const frame = root.getBoundingClientRect();
+      return Math.abs(frame.top + (toY(value) / height) * frame.height - event.clientY);
+    },
   };
 }
 
-const DB_AXIS = { text: (value) => `${value} dB` };
+const chartWidth = (host) => Math.max(host.clientWidth, 260);

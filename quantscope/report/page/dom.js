@@ -33,8 +33,35 @@ const brief = (value, digits = 4) => (value == null ? "–" : Number(value.toPre
 const decibels = (value) => (value >= EXACT_DB ? "exact" : fixed(value, 1));
 const withUnit = (value) => decibels(value) + (value == null || value >= EXACT_DB ? "" : " dB");
 const isBroken = (row) => row.status === "nonfinite" || row.status === "shape_mismatch";
-const statusText = (row) => row.status.replace("_", " ");
+const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+const spaced = (word) => word.replaceAll("_", " ");
+const toggled = (set, item) => new Set(set.has(item) ? [...set].filter((one) => one !== item) : [...set, item]);
 const swatch = (run) => html("span", { class: `swatch ${run.series}` });
+
+function statusText(row) {
+  if (row.status !== "zero_reference") return spaced(row.status);
+  return row.masked_pct == null ? "empty" : row.masked_pct > 0 ? "a mask or not finite" : "all zeros";
+}
+
+/** A control that reads as a link. */
+function link(action, ...children) {
+  const onclick = (event) => {
+    event.preventDefault();
+    action();
+  };
+  return html("a", { href: "#", onclick }, ...children);
+}
+
+/** Arrow keys move the focus among `items`, and Enter or Space clicks the one that has it. Tab changes nothing. */
+function onListKey(event, items, clickOnArrival = () => false) {
+  const place = items.indexOf(event.target);
+  const step = { ArrowUp: -1, ArrowDown: 1, Enter: 0, " ": 0 }[event.key];
+  const item = place >= 0 && items[place + step];
+  if (!item) return;
+  event.preventDefault();
+  item.focus();
+  if (step === 0 || clickOnArrival(item)) item.dispatchEvent(new MouseEvent("click", { bubbles: true }));
+}
 
 /** A share is never rounded to none or to all unless it is. */
 function percent(value, digits = 1) {

@@ -8,6 +8,7 @@ import numpy as np
 
 from quantscope.core import Array
 from quantscope.report.result import SavedResult
+from quantscope.report.wording import ranked_findings
 from quantscope.results import Row, Run
 from quantscope.signoff.outline import Outline
 
@@ -29,6 +30,7 @@ def layer_data(result: SavedResult) -> dict[str, Any]:
     positions = {tensor: position for position, tensor in enumerate(tensors)}
     shared = [row.model_dump(include=set(_SHARED)) for row in tensors.values()]
     plots = _plots(result, rows)
+    ranks = {(name, id(one)): rank for rank, (name, one) in enumerate(ranked_findings(result.report))}
 
     def packed(run: str, row: Row) -> list[Any]:
         position = positions[row.tensor]
@@ -46,7 +48,11 @@ def layer_data(result: SavedResult) -> dict[str, Any]:
                 "reference": run.trace.reference if run.trace else None,
                 "rows": [packed(name, row) for row in rows[name]],
                 "outputs": [packed(name, row) for row in run.outputs],
-                "findings": [one.model_dump(exclude={"fix"}) for one in run.findings if one.layer],
+                "findings": [
+                    {"id": ranks[name, id(one)], **one.model_dump(exclude={"fix", "gains"})}
+                    for one in run.findings
+                    if one.layer
+                ],
             }
             for name, run in runs.items()
         ],

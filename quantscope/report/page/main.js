@@ -1,11 +1,10 @@
-// Reads the page's data, holds what is chosen, and draws the rest.
+// Reads the page's data, and starts the views.
 
-const WEAKEST_LAYERS = 8;
-
-function readRun(data, packed, index) {
+function readRun(data, boxes, packed, index) {
   const readRow = (values) => {
     const row = Object.fromEntries(data.columns.map((column, place) => [column, values[place]]));
     Object.assign(row, data.tensors[row.position], row.own);
+    row.box = boxes[data.graph.boxOf[row.position]];
     row.findings = packed.findings.filter((finding) => finding.layer === row.name);
     const kinds = row.findings.map((finding) => finding.kind);
     const names = [row.name, row.module, row.tensor, row.trace_name, ...row.nodes];
@@ -15,99 +14,69 @@ function readRun(data, packed, index) {
   };
   const byPosition = (rows) => new Map(rows.map((row) => [row.position, row]));
   const rows = packed.rows.map(readRow).sort((first, second) => first.position - second.position);
-  const outputs = byPosition(packed.outputs.map(readRow));
-  return { ...packed, rows, outputs, byPosition: byPosition(rows), series: `series${index % 8}` };
-}
-
-/** The order that puts the layers which add most error first. */
-function worstFirst(run) {
-  return { key: run.rows.some((row) => row.local_sqnr_db != null) ? "local_sqnr_db" : "sqnr_db", descending: false };
-}
-
-class Page {
-  constructor(data) {
-    this.tensors = data.tensors;
-    this.baseline = data.baseline;
-    this.tolerance = data.tolerance;
-    this.runs = data.runs.map((run, index) => readRun(data, run, index));
-    this.run = this.runs[data.firstRun];
-    this.hidden = new Set();
-    this.cursors = [];
-    this.order = worstFirst(this.run);
-    this.offset = 0;
-    const blamed = this.run.rows.find((row) => row.name === this.run.findings[0]?.layer);
-    this.position = (blamed ?? listedRows(this)[0])?.position ?? 0;
-  }
-
-  choose(position) {
-    this.position = position;
-    drawDetail(this);
-    moveCursors(this);
-  }
-
-  /** Turn to the table's page that has this layer, or to the first where the run or the search lacks it. */
-  show(run, position) {
-    this.run = run;
-    const rows = listedRows(this);
-    const index = Math.max(
-      0,
-      rows.findIndex((row) => row.position === position),
-    );
-    this.offset = index - (index % PAGE_ROWS);
-    this.choose(run.byPosition.has(position) ? position : (rows[0]?.position ?? position));
-    drawTable(this);
-    const tab = (one) => {
-      const onclick = () => this.show(one, this.position);
-      return html("button", { class: one.series, "aria-pressed": one === run, onclick }, swatch(one), one.name);
-    };
-    byId("run-tabs").replaceChildren(...this.runs.map(tab));
-  }
-
-  reveal(run, position) {
-    byId("search").value = "";
-    this.show(run, position);
-    byId("layers").scrollIntoView();
-  }
-}
-
-function drawWeakest(page) {
-  const { run } = page;
-  const order = worstFirst(run);
-  const item = (row) => {
-    const onclick = () => page.reveal(run, row.position);
-    const link = html("a", { class: "name", href: "#layers", onclick }, withModule(row));
-    return html("li", {}, link, html("span", {}, isBroken(row) ? statusText(row) : withUnit(row[order.key])));
+  const byBox = new Map();
+  for (const row of rows) byBox.set(row.box, [...(byBox.get(row.box) ?? []), row]);
+  return {
+    ...packed,
+    index,
+    rows,
+    outputs: byPosition(packed.outputs.map(readRow)),
+    byPosition: byPosition(rows),
+    byName: new Map([...rows].reverse().map((row) => [row.name, row])),
+    byBox,
+    placement: data.graph.placements[index],
+    series: `series${index % 8}`,
   };
-  const rows = sortedRows(run.rows, order).slice(0, run.findings.length ? WEAKEST_LAYERS / 2 : WEAKEST_LAYERS);
-  const figure = order.key === "sqnr_db" ? "SQNR" : "local SQNR";
-  const heading = html("h3", {}, `Noisiest layers of ${run.name}`, html("span", { class: "muted small" }, figure));
-  byId("weakest")?.replaceChildren(heading, html("ol", {}, rows.map(item)));
+}
+
+function readModel(data) {
+  const { tensors, baseline, tolerance, tuning, sensitivity, graph } = data;
+  const boxes = readBoxes(graph);
+  const runs = data.runs.map((run, index) => readRun(data, boxes, run, index));
+  const shares = sensitivity && {
+    run: runs.find(({ name }) => name === sensitivity.run),
+    layers: sensitivity.layers.map((layer, index) => ({ ...layer, box: boxes[graph.sensitivityBoxes[index]] })),
+  };
+  const [firstRun, hasGraph] = [runs[data.firstRun], graph.layouts.length > 0];
+  return { tensors, baseline, tolerance, tuning, sensitivity: shares, boxes, runs, firstRun, hasGraph };
+}
+
+function drawRunTabs(page) {
+  for (const host of document.querySelectorAll("#run-tabs, #graph-runs")) {
+    const tab = (run) => {
+      const attributes = { class: run.series, "aria-pressed": run === page.run, "data-focus": `${host.id} ${run.index}` };
+      return html("button", { ...attributes, onclick: () => page.switchRun(run) }, swatch(run), run.name);
+    };
+    host.replaceChildren(...page.runs.map(tab));
+  }
 }
 
 function start() {
-  const data = JSON.parse(byId("data").textContent);
-  const page = new Page(data);
-  const drawCharts = () => {
-    drawNetwork(page);
-    if (data.tuning) drawTuning(data.tuning);
-  };
-  drawWeakest(page);
-  drawLegend(page);
-  drawCharts();
-  page.show(page.run, page.position);
-
-  addEventListener("resize", drawCharts);
-  byId("search").addEventListener("input", () => page.show(page.run, listedRows(page)[0]?.position ?? page.position));
-  for (const link of document.querySelectorAll("a[data-layer]")) {
-    link.addEventListener("click", () => {
-      const run = page.runs.find(({ name }) => name === link.dataset.run);
-      const row = run.rows.find(({ name }) => name === JSON.parse(link.dataset.layer));
-      if (row) page.reveal(run, row.position);
-    });
-  }
-  addEventListener("beforeprint", () => {
-    for (const details of document.querySelectorAll("details.prints")) details.open = true;
-  });
+  const model = readModel(JSON.parse(byId("data").textContent));
+  const views = [
+    [drawWeakest],
+    [drawRunTabs, "run"],
+    [drawLegend, "hidden"],
+    [drawNetwork, "hidden", "width"],
+    [moveCursors, "position"],
+    [drawFilters, "run", "filters"],
+    [drawTable, "run", "position", "filters", "order", "offset", "grouped", "unfolded", "printing"],
+    [drawDetail, "run", "position", "width"],
+    model.hasGraph && [drawColourings, "run", "colouring"],
+    model.hasGraph && [drawGraph, "run", "position", "box", "colouring", "open"],
+    model.hasGraph && [drawGraphPanel, "run", "position", "box", "colouring", "width"],
+    model.sensitivity && [drawSensitivity, "sharesGrouped", "sharesUnfolded", "allShares", "printing"],
+    model.tuning && [(page) => drawTuning(page.tuning), "width"],
+  ];
+  const page = new Page(model, views.filter(Boolean));
+  // The address says where to scroll to, and the browser's own memory would fight it.
+  history.scrollRestoration = "manual";
+  readAddress(page);
+  addCopyButtons();
+  for (const listen of [listenToAddress, listenToFilters, listenToTable, listenToPrinting]) listen(page);
+  if (model.hasGraph) listenToGraph(page);
+  if (model.sensitivity) listenToSensitivity(page);
+  addEventListener("resize", () => Object.assign(page, { width: innerWidth }).draw());
 }
 
 start();

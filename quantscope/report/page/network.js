@@ -3,26 +3,25 @@
 const DOTTED_UP_TO = 120;
 // Beyond this lies float32 rounding, which would squeeze all that matters into the bottom of a chart.
 const TOP_DB = 120;
+const REACH_PIXELS = 8;
 
 function drawNetwork(page) {
   const runs = page.runs.filter((run) => !page.hidden.has(run));
   page.cursors = [
-    drawError(page, runs, byId("cumulative"), "sqnr_db"),
-    drawError(page, runs, byId("local"), "local_sqnr_db"),
+    drawError(page, runs, byId("cumulative"), "sqnr_db", "SQNR, dB"),
+    drawError(page, runs, byId("local"), "local_sqnr_db", "Local SQNR, dB"),
   ].filter(Boolean);
+  const hidden = [...page.hidden].map((run) => run.name).join(", ");
+  byId("hidden-runs").replaceChildren(hidden && visible(`Hidden, and not drawn: ${hidden}.`));
   moveCursors(page);
 }
 
 function drawLegend(page) {
   const chip = (run) => {
-    const onclick = () => {
-      if (!page.hidden.delete(run)) page.hidden.add(run);
-      button.setAttribute("aria-pressed", !page.hidden.has(run));
-      drawNetwork(page);
-    };
+    const onclick = () => page.update({ hidden: toggled(page.hidden, run) });
     const label = run.reference ? `${run.name}, against ${run.reference}` : run.name;
-    const button = html("button", { "aria-pressed": true, onclick }, swatch(run), label);
-    return button;
+    const attributes = { "aria-pressed": !page.hidden.has(run), "data-focus": `legend ${run.index}`, onclick };
+    return html("button", attributes, swatch(run), label);
   };
   byId("legend").replaceChildren(...page.runs.map(chip));
 }
@@ -32,7 +31,7 @@ function moveCursors(page) {
 }
 
 /** Returns a function that moves the chart's cursor to a layer. */
-function drawError(page, runs, host, key) {
+function drawError(page, runs, host, key, title) {
   const figureOf = (row) => (isBroken(row) || row.status === "data_dependent" ? null : row[key]);
   const all = runs.flatMap((run) => run.rows);
   const figures = all.map(figureOf).filter((figure) => figure != null);
@@ -43,10 +42,10 @@ function drawError(page, runs, host, key) {
   const inexact = figures.filter((figure) => figure < TOP_DB);
   const last = page.tensors.length - 1;
   const plot = chart({
-    width: Math.max(host.clientWidth, 320),
-    height: 200,
-    x: { range: [-0.5, last + 0.5], whole: true },
-    y: { range: inexact.length ? padded(inexact, 10) : [0, TOP_DB], ...DB_AXIS },
+    width: chartWidth(host),
+    height: 214,
+    x: { range: [-0.5, last + 0.5], whole: true, title: "Layer, in execution order" },
+    y: { range: inexact.length ? padded(inexact, 10) : [0, TOP_DB], title },
     label: `${host.id} SQNR by layer`,
   });
   const cursor = plot.upright(0, "cursor");
@@ -64,9 +63,15 @@ function drawError(page, runs, host, key) {
     showTooltip(event, html("div", { class: "name" }, `${name} (${op})`), ...lines);
   };
   const onclick = (event) => {
+    // Among the drawn runs' nearest layers: the point under the pointer, else the table's run, else the first.
     const position = positionAt(event);
-    const run = [page.run, ...runs].find((candidate) => candidate.byPosition.has(position));
-    if (run) page.reveal(run, position);
+    const gap = (row) => Math.abs(row.position - position);
+    const least = all.reduce((best, row) => Math.min(best, gap(row)), Infinity);
+    const near = runs.flatMap((run) => run.rows.filter((row) => gap(row) === least).map((row) => ({ run, row })));
+    const distance = ({ row }) => (figureOf(row) == null ? Infinity : plot.distanceTo(figureOf(row), event));
+    const rank = (one) => Math.min(distance(one), REACH_PIXELS) - (one.run === page.run ? 1 : 0);
+    const { run, row } = near.reduce((best, one) => (rank(one) < rank(best) ? one : best));
+    page.reveal(run, row.position, "layers");
     hideTooltip();
   };
   host.replaceChildren(fill(plot.root, { onmousemove, onmouseleave: hideTooltip, onclick }, []));

@@ -3,7 +3,9 @@
 import base64
 import hashlib
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +14,21 @@ from markupsafe import Markup
 
 from quantscope.core import printable
 from quantscope.report import along_time, scope, wording
+from quantscope.report.fix_text import fix_text, fixed_schemes
+from quantscope.report.page.graph_data import graph_data
 from quantscope.report.page.layer_data import layer_data
+from quantscope.report.page.tuning_data import changed_layers, tuning_curve
 from quantscope.report.result import SavedResult
 from quantscope.report.side_by_side import number, side_by_side
-from quantscope.results import Digest, RuleResult, Tuning
+from quantscope.report.wiring import WIRING_KEY
+from quantscope.results import Digest, RuleResult
 from quantscope.signoff.disclosure import disclosures
 
 _FOLDER = Path(__file__).parent
-_SCRIPTS = ("dom.js", "chart.js", "network.js", "detail.js", "table.js", "tuning.js", "main.js")
+_SCRIPTS = ("dom", "chart", "network", "plots", "detail", "filters", "columns", "table", "sensitivity", "tuning")
+_SCRIPTS_OF_THE_GRAPH = ("boxes", "colours", "arrange", "graph_boxes", "graph", "graph_panel")
+_SCRIPTS_OF_THE_WHOLE = ("address", "page", "overview", "print", "main")
+_STYLES = ("page", "graph", "phone", "print")
 
 
 @dataclass(frozen=True)
@@ -43,7 +52,8 @@ def render_page(result: SavedResult) -> str:
         finalize=_visible,
     )
     environment.filters |= {"number": number, "counted": wording.counted, "file_name": lambda path: Path(path).name}
-    script = '"use strict";\n' + "\n".join((_FOLDER / name).read_text(encoding="utf-8") for name in _SCRIPTS)
+    environment.filters["css_text"] = _css_text
+    script = '"use strict";\n' + _joined((*_SCRIPTS, *_SCRIPTS_OF_THE_GRAPH, *_SCRIPTS_OF_THE_WHOLE), "js")
     rules = list(zip(*(run.rules for run in report.runs.values()), strict=True))
     return environment.get_template("page.html").render(
         result=result,
@@ -53,6 +63,10 @@ def render_page(result: SavedResult) -> str:
         lines=side_by_side(report),
         rules=[list(zip(results, _gauges(results), strict=True)) for results in rules],
         findings=wording.ranked_findings(report),
+        fix_text=partial(fix_text, report),
+        fixed_schemes=fixed_schemes(report),
+        changed_layers=changed_layers(result, result.tuning) if result.tuning else [],
+        has_graph=WIRING_KEY in result.details,
         time_charts=along_time.charts(report),
         time_sentences=list(along_time.sentences(report)),
         checked=scope.checked(report),
@@ -60,7 +74,7 @@ def render_page(result: SavedResult) -> str:
         digests=_digests(result),
         thumbnails=_thumbnails(result),
         config_text=wording.as_yaml(_without_nulls(report.config)),
-        style=Markup((_FOLDER / "page.css").read_text(encoding="utf-8")),
+        style=Markup(_joined(_STYLES, "css")),
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         data=Markup(_embedded_json(_script_data(result))),
@@ -77,27 +91,27 @@ def _embedded_json(data: Any) -> str:
     return json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
 
 
+def _css_text(text: str) -> Markup:
+    """A CSS string of escapes alone, which no name can end."""
+    return Markup('"' + "".join(f"\\{ord(char):06x}" for char in printable(text)) + '"')
+
+
+def _joined(names: Iterable[str], suffix: str) -> str:
+    return "\n".join((_FOLDER / f"{name}.{suffix}").read_text(encoding="utf-8") for name in names)
+
+
 def _script_data(result: SavedResult) -> dict[str, Any]:
-    report, tuning = result.report, result.tuning
-    compare = report.config["compare"]
+    report, sensitivity, layers = result.report, result.sensitivity, layer_data(result)
+    compare, shown = report.config["compare"], {"name", "op", "module", "status", "sqnr_db", "noise_share", "blame"}
     return {
-        **layer_data(result),
+        **layers,
+        "graph": graph_data(result, layers["tensors"]),
         "baseline": wording.baseline_name(report),
         "tolerance": {"rtol": compare["rtol"], "atol": compare["atol"]},
         "firstRun": _most_urgent_run(result),
-        "tuning": tuning and _tuning_curve(tuning),
-    }
-
-
-def _tuning_curve(tuning: Tuning) -> dict[str, Any]:
-    """In the figure that the goal is about."""
-    goal = tuning.goal
-    by_channel = goal.min_sqnr_db is None and goal.min_channel_sqnr_db is not None
-    key = "worst_channel_sqnr_db" if by_channel else "sqnr_db"
-    return {
-        "figure": "Worst channel's SQNR" if by_channel else "Output SQNR",
-        "goal": goal.min_channel_sqnr_db if by_channel else goal.min_sqnr_db,
-        "curve": [[step.figures.cost, getattr(step.figures, key), step.description] for step in tuning.curve],
+        "sensitivity": sensitivity
+        and {"run": result.sensitivity_run, "layers": [one.model_dump(include=shown) for one in sensitivity.layers]},
+        "tuning": result.tuning and tuning_curve(result.tuning),
     }
 
 

@@ -8,16 +8,16 @@ function drawTuning({ curve, goal, figure: name }) {
   const points = measured.map(({ point }) => point);
   const figures = [...points.map(([, figure]) => Math.min(figure, TOP_DB)), ...(goal == null ? [] : [goal])];
   const plot = chart({
-    width: Math.max(host.clientWidth, 320),
+    width: chartWidth(host),
     height: 250,
     x: {
       range: padded(
         points.map(([cost]) => cost),
         0.2,
       ),
-      unit: `${name} against cost, relative to all-int8`,
+      title: "Cost, relative to all-int8",
     },
-    y: { range: padded(figures, 4), ...DB_AXIS },
+    y: { range: padded(figures, 4), title: `${name}, dB` },
     label: `${name} against cost`,
     series: "series0",
   });

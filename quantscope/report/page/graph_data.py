@@ -1,0 +1,112 @@
+"""The model's boxes, their nesting and their layouts, as the page's script reads them."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from quantscope.report.page.blocks import Block, fold
+from quantscope.report.page.layout import lay_out
+from quantscope.report.result import SavedResult
+from quantscope.report.wiring import Vertex, Wiring
+from quantscope.results import Run
+
+_MOST_PORTS = 4
+
+
+def graph_data(result: SavedResult, tensors: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """`boxes` has the vertices, then the blocks, and last the whole model. `boxOf` has the box of each tensor.
+
+    A result without wiring has blocks, for its tables, and no layouts.
+    """
+    wiring = Wiring.from_arrays(result.details)
+    vertices = list(wiring.vertices) if wiring else []
+    writers = {tensor: position for position, one in enumerate(vertices) for tensor in one.tensors}
+    # So that no row's error is missing from the picture.
+    for row in (row for row in tensors if row["tensor"] not in writers):
+        writers[row["tensor"]] = len(vertices)
+        vertices.append(Vertex(name=row["name"], op=row["op"], module=row["module"], nodes=row["nodes"]))
+    boxes = [one.model_dump(include={"name", "op", "kind", "sources", "shape"}) for one in vertices]
+    layouts = _BlockLayouts(vertices)
+
+    def add(block: Block, is_root: bool = False) -> int:
+        if not (block.parts or is_root):
+            boxes[block.members[0]]["label"] = block.label
+            return block.members[0]
+        parts = [add(part) for part in block.parts]
+        drawing = layouts.of(block) if wiring else {}
+        boxes.append({"name": block.name, "label": block.label, "kind": "block", "parts": parts, **drawing})
+        return len(boxes) - 1
+
+    add(fold(vertices), is_root=True)
+    sensitivity = result.sensitivity.layers if result.sensitivity else []
+    return {
+        "boxes": boxes,
+        "layouts": layouts.drawn,
+        "boxOf": [writers[row["tensor"]] for row in tensors],
+        "sensitivityBoxes": [writers.get(layer.tensor) for layer in sensitivity],
+        "placements": [
+            {"isKnown": bool(wiring and wiring.is_placed and run.source == "scheme"), "cpu": _on_cpu(run, vertices)}
+            for run in result.report.runs.values()
+        ],
+    }
+
+
+def _on_cpu(run: Run, vertices: Sequence[Vertex]) -> dict[int, str]:
+    """The reason, by vertex. A layer counts if any part of it leaves the accelerator."""
+    reasons = {layer.name.removesuffix("/cpu_part"): layer.reason for layer in run.cpu_layers}
+    for text in run.device.cpu_nodes if run.device else ():  # a node or its tensor, then perhaps " (operator)"
+        reasons |= dict.fromkeys((text, text.rpartition(" (")[0]), "The runtime fell back to its own kernel.")
+    return {
+        position: reasons[name]
+        for position, one in enumerate(vertices)
+        for name in ((one.name, *one.nodes, *one.tensors) if run.device else (one.name,))
+        if name in reasons and one.kind != "output"
+    }
+
+
+class _BlockLayouts:
+    """The layouts of a model's blocks. Blocks that are wired alike share one."""
+
+    def __init__(self, vertices: Sequence[Vertex]) -> None:
+        self._vertices = vertices
+        self._readers: list[list[int]] = [[] for _ in vertices]
+        for position, vertex in enumerate(vertices):
+            for source in vertex.sources:
+                self._readers[source].append(position)
+        self._numbers: dict[object, int] = {}
+        self.drawn: list[dict[str, Any]] = []
+
+    def of(self, block: Block) -> dict[str, Any]:
+        """After its parts come `ports`, where edges enter and leave, each with the vertices at the far end."""
+        owners = {member: index for index, part in enumerate(block.parts) for member in part.members}
+        edges, entering, leaving = set(), dict[int, set[int]](), dict[int, set[int]]()
+        for member, index in owners.items():
+            for source in self._vertices[member].sources:
+                if source not in owners:
+                    entering.setdefault(source, set()).add(index)
+                elif owners[source] != index:
+                    edges.add((owners[source], index))
+            for reader in (reader for reader in self._readers[member] if reader not in owners):
+                leaving.setdefault(index, set()).add(reader)
+        ports: list[list[Any]] = []
+        for outside, inside in _few(({source}, parts) for source, parts in entering.items()):
+            edges |= {(len(block.parts) + len(ports), part) for part in inside}
+            ports.append(["From", sorted(outside)])
+        for outside, inside in _few((readers, {part}) for part, readers in leaving.items()):
+            edges |= {(part, len(block.parts) + len(ports)) for part in inside}
+            ports.append(["To", sorted(outside)])
+        key = (*map(self._kind, block.parts), *("port" for _ in ports)), tuple(sorted(edges))
+        if key not in self._numbers:
+            self._numbers[key] = len(self.drawn)
+            self.drawn.append(lay_out(*key))
+        return {"layout": self._numbers[key], "ports": ports}
+
+    def _kind(self, part: Block) -> str:
+        return "block" if part.parts else "end" if self._vertices[part.members[0]].kind == "output" else "layer"
+
+
+def _few(ports: Iterable[tuple[set[int], set[int]]]) -> Iterator[tuple[set[int], set[int]]]:
+    """Too many ports become one."""
+    if len(listed := list(ports)) <= _MOST_PORTS:
+        yield from listed
+    else:
+        yield {one for outside, _ in listed for one in outside}, {one for _, inside in listed for one in inside}
