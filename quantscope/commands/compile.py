@@ -13,7 +13,7 @@ from quantscope.engines.tvm.child import shared_child
 from quantscope.engines.tvm.program import Program, Snapshots, Toolchain
 from quantscope.engines.tvm.tools.builds import build_notes, removed_layers, with_nodes
 from quantscope.quant import Plan
-from quantscope.quant.settings import find_layer
+from quantscope.quant.selection import find_layer
 from quantscope.report.folder import staged
 from quantscope.report.save import spreadsheet_cell, write_json, write_text
 from quantscope.results.compilation import INDEX_FILE, IR_FOLDER, KERNELS_FILE, Compilation, Kernel
@@ -29,7 +29,7 @@ def run_compilation(
         layer = None if layer is None else find_layer(layer, experiment.network)
         name, options, plan = plan_for_tvm(experiment, scheme_name, progress)
         first = experiment.network.state.first(experiment.prepared(experiment.splits.eval)[0])
-        shapes = {key: values.shape for key, values in first.inputs.items()}
+        shapes = first.shapes
         setting = Program.of(plan), shapes, options, Toolchain.from_environment()
         taken: Snapshots = shared_child().call("tools.snapshots.take", *setting, layer, options=options)
         result = Compilation(

@@ -19,7 +19,7 @@ from quantscope.compare.spot_check import (
     output_figures,
     real_outputs,
 )
-from quantscope.core import Array, EngineError, Sample
+from quantscope.core import Array, EngineError, Sample, one_line
 from quantscope.engines.onnxruntime import OnnxRuntimeEngine
 from quantscope.model.session import is_optimizer_off
 from quantscope.quant import Plan
@@ -75,7 +75,7 @@ class _Checker:
                 raise
             # If this runs, the file is sound and the optimizer broke it.
             results, optimized = _run_in_onnxruntime(path, self.samples, optimized=False), False
-            reason = " ".join(str(error.__cause__).split())
+            reason = one_line(error.__cause__)
             warnings.append(f"This onnxruntime's optimizer fails on the file ({reason}). {_WITHOUT_OPTIMIZER}")
         simulated, plain = self._figures(results)
         self.found.runtime = RuntimeCheck(

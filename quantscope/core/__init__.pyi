@@ -1,12 +1,16 @@
 """What other packages share. Each name is imported on first use."""
 
-from .arrays import Array as Array, Feed as Feed, Shape as Shape, along as along
+from .arrays import Array as Array, Feed as Feed, Shape as Shape, along as along, finite_peak as finite_peak
 from .encoding import FP16 as FP16, FP32 as FP32, Encoding as Encoding, plain_encoding as plain_encoding
 from .errors import (
     EngineError as EngineError,
     InputError as InputError,
     QuantscopeError as QuantscopeError,
+    cause_of as cause_of,
+    install_advice as install_advice,
     nearest as nearest,
+    one_line as one_line,
+    unreadable as unreadable,
 )
 from .formats import FORMATS as FORMATS, NumberFormat as NumberFormat
 from .names import (

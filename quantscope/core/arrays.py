@@ -1,8 +1,9 @@
-"""Names for array types, and broadcasting along a channel axis."""
+"""Names for array types, broadcasting along a channel axis, and the peak of an array."""
 
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
@@ -13,3 +14,8 @@ Shape: TypeAlias = tuple[int, ...]
 def along(values: Array, axis: int | None, rank: int) -> Array:
     """One value a channel, shaped to broadcast against a tensor."""
     return values.reshape([-1 if other == axis else 1 for other in range(rank)])
+
+
+def finite_peak(values: Array) -> float:
+    """The largest finite magnitude, or 0 if there is none."""
+    return float(np.abs(values).max(initial=0, where=np.isfinite(values)))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from quantscope.core.arrays import Array
+from quantscope.core.arrays import Array, Shape
 from quantscope.core.encoding import Encoding
 
 
@@ -56,6 +56,11 @@ class Sample:
     def id(self) -> str:
         """How messages and reports name this sample."""
         return f"{self.index} ({self.name})" if self.name else str(self.index)
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        """Those of its inputs, by name."""
+        return {name: values.shape for name, values in self.inputs.items()}
 
     def without_repeats(self, outputs: Mapping[str, Array]) -> dict[str, Array]:
         """A model's outputs for this one item, where a fixed batch was filled with copies of it."""

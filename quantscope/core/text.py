@@ -7,7 +7,7 @@ from typing import Any
 
 from charset_normalizer import from_bytes
 
-from quantscope.core.errors import InputError
+from quantscope.core.errors import InputError, unreadable
 from quantscope.core.names import first_repeated
 
 # In order of preference: few other files are valid UTF-8, and almost any is valid UTF-16.
@@ -19,7 +19,7 @@ def read_text(path: str | Path) -> str:
     try:
         raw = Path(path).read_bytes()
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
+        raise unreadable(path, error) from error
     # Tables of names are no prose, so none is too messy, and a name such as `encoding: x` declares nothing.
     matches = from_bytes(raw, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
     fitting = {name for match in matches for name in match.could_be_from_charset}

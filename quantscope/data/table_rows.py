@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -46,11 +46,28 @@ def is_file_name(cell: str) -> bool:
     return cell.lower().endswith(IMAGE_SUFFIXES + SUFFIXES)
 
 
-def read_rows(path: Path, merit: Callable[[list[TableRow]], int]) -> list[TableRow]:
-    """The rows that are not empty, split at the separator that gives the first ones most `merit`."""
+def read_table_text(path: Path) -> str:
     if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
         raise InputError(f"{path} is a spreadsheet. Save it as CSV.")
-    text = read_text(path)
+    return read_text(path)
+
+
+def csv_rows(
+    path: Path, text: str, separator: str, first_line: int = 1, strict: bool = False
+) -> Iterator[tuple[int, list[str]]]:
+    """Each row's cells, with the line that it starts on."""
+    reader, line = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict), first_line
+    try:
+        for cells in reader:
+            yield line, cells
+            line = first_line + reader.line_num
+    except csv.Error as error:
+        raise InputError(f"{path}, line {line}: {error}. Check this row's quotes.") from error
+
+
+def read_rows(path: Path, merit: Callable[[list[TableRow]], int]) -> list[TableRow]:
+    """The rows that are not empty, split at the separator that gives the first ones most `merit`."""
+    text = read_table_text(path)
     start = "\n".join(text.split("\n", PROBED_ROWS)[:PROBED_ROWS])
     # Spaces beside another separator are padding.
     separators = ",;\t|" if all(map(_PADDED.search, start.strip().split("\n")[-2:])) else ",;\t| "
@@ -58,16 +75,11 @@ def read_rows(path: Path, merit: Callable[[list[TableRow]], int]) -> list[TableR
 
 
 def _split(path: Path, text: str, separator: str) -> list[TableRow]:
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    rows, line = [], 1
-    try:
-        for written in reader:
-            cells = [cell.strip().strip("\u200b\ufeff") for cell in written]
-            while cells and not cells[-1]:
-                cells.pop()
-            if cells and not _NOT_DATA.match(separator.join(cells)):
-                rows.append(TableRow(line, tuple(cells), separator))
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(f"{path}, line {line}: {error}. Check this row's quotes.") from error
+    rows = []
+    for line, written in csv_rows(path, text, separator):
+        cells = [cell.strip().strip("\u200b\ufeff") for cell in written]
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells and not _NOT_DATA.match(separator.join(cells)):
+            rows.append(TableRow(line, tuple(cells), separator))
     return rows

@@ -1,15 +1,14 @@
 """Files of transcripts, as speech and OCR data sets write them. A transcript is never read as a number or a class."""
 
-import csv
-import io
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from quantscope.core import InputError, parse_json, read_text
+from quantscope.core import InputError, parse_json
 from quantscope.data.keys import FILE_KEYS, GROUP_KEYS, ID_KEYS, NAME_KEYS, find_key
+from quantscope.data.table_rows import csv_rows, read_table_text
 
 # In order of preference. In a table that has both, `label` is a class.
 TEXT_KEYS = ("text", "transcript", "transcription", "sentence", "words", "reference", "groundtruth", "label", "labels")
@@ -45,9 +44,7 @@ class TranscriptFile:
 
 def read_transcripts(path: Path, is_sample: Callable[[str], bool], count: int | None) -> TranscriptFile:
     """`is_sample` knows the samples' names. `count` is their number, where rows may go by order alone."""
-    if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
-        raise InputError(f"{path} is a spreadsheet. Save it as CSV.")
-    text = read_text(path)
+    text = read_table_text(path)
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
         return _from_json(text, path)
     lines = text.removesuffix("\n").split("\n")
@@ -123,14 +120,7 @@ def _rows(lines: list[str], separator: str, path: Path, first_line: int) -> Iter
             (line, list(map(_unquoted, cell.findall(separator + text)))) for line, text in enumerate(lines, first_line)
         )
         return
-    text = "\n".join(line.rstrip() for line in lines)
-    reader, line = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True), first_line
-    try:
-        for cells in reader:
-            yield line, cells
-            line = first_line + reader.line_num
-    except csv.Error as error:
-        raise InputError(f"{path}, line {line}: {error}. Check this row's quotes.") from error
+    yield from csv_rows(path, "\n".join(line.rstrip() for line in lines), separator, first_line, strict=True)
 
 
 def _named(lines: list[str], path: Path, is_sample: Callable[[str], bool]) -> TranscriptFile | None:

@@ -9,10 +9,9 @@ from quantscope.device.diagnosis.symptoms import listing
 from quantscope.device.matching.forecast import computes
 from quantscope.device.matching.layouts import layouts_between
 from quantscope.results import Row
+from quantscope.results.trace import TWICE_THE_NOISE_DB
 
 _LITTLE_COVERAGE = 0.5
-# Twice the noise.
-_WORSE_DB = 3.0
 # Errors this small say nothing about a device.
 _HARMLESS_DB = 60.0
 # Rounding flips some of an output's integers, but seldom a fifth.
@@ -85,4 +84,4 @@ def _is_worse_later(output: Row, judged: Row) -> bool:
     if output.sqnr_db is None or judged.sqnr_db is None:
         return False
     usual = judged.sqnr_db if output.expected_sqnr_db is None else min(judged.sqnr_db, output.expected_sqnr_db)
-    return output.sqnr_db < min(usual - _WORSE_DB, _HARMLESS_DB)
+    return output.sqnr_db < min(usual - TWICE_THE_NOISE_DB, _HARMLESS_DB)

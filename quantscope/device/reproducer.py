@@ -64,5 +64,5 @@ def _save_model(path: Path, segment: Segment, inputs: Mapping[str, Array], outpu
         taken.add(made.name)
     element = onnx.helper.np_dtype_to_tensor_dtype(output.dtype)
     model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info(graph.outputs[0], element, output.shape))
-    is_large = sum(values.nbytes for values in graph.constants.values()) > _INLINE_BYTES
+    is_large = graph.constant_bytes > _INLINE_BYTES
     onnx.save(model, path, save_as_external_data=is_large, location="model.data")

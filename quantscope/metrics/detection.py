@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from quantscope.core import Array, InputError, Sample
+from quantscope.core import Array, InputError, Sample, install_advice
 from quantscope.metrics.intervals import Statistic
 from quantscope.metrics.metric import Metric, NonFinite, ScoreError, mean_of_ratios, step_of_rarest_class
 from quantscope.metrics.records import SampleRecord, Table
@@ -71,7 +71,7 @@ class MeanAveragePrecision(Metric):
 
 def require_pycocotools() -> None:
     if importlib.util.find_spec("pycocotools") is None:
-        raise InputError("The metrics map and map50 need pycocotools. Install it: pip install 'quantscope[coco]'")
+        raise InputError(f"The metrics map and map50 need pycocotools. {install_advice('coco')}")
 
 
 class _Category:

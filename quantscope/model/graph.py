@@ -116,6 +116,10 @@ class Graph:
     def tensor_names(self) -> frozenset[str]:
         return frozenset((*self.producers, *self.constants, *(spec.name for spec in self.inputs)))
 
+    @property
+    def constant_bytes(self) -> int:
+        return sum(values.nbytes for values in self.constants.values())
+
     def consumers(self, tensor: str) -> list[Node]:
         return self._consumers.get(tensor, [])
 

@@ -113,6 +113,10 @@ class Network:
         """The outputs with any state last, since metrics take the first."""
         return sorted(self.graph.outputs, key=lambda name: name in self.state.outputs)
 
+    def moves_data(self, layer: Layer) -> bool:
+        """Whether each element of its output is one of its input, or zero."""
+        return len(layer.nodes) == 1 and operators.moves_data(layer.nodes[0], self.graph.constants)
+
     def inner_tensors(self, layer: Layer) -> list[str]:
         return [name for node in layer.nodes[:-1] for name in node.writes if self.dtypes[name].kind == "f"]
 

@@ -65,6 +65,10 @@ class LayerPlan:
     def bias(self) -> Tensor | None:
         return self.constants.get(self.layer.bias or "")
 
+    @property
+    def rounds_inner_tensors(self) -> bool:
+        return self.precision.rounds_inside and len(self.layer.nodes) > 1
+
     def dynamic_at(self, node: Node) -> Mapping[int, DynamicRounding]:
         return self.dynamic if node.kind in WEIGHTED else {}
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 from quantscope.core import FP16, FP32, Encoding, InputError, NumberFormat, Precision, Tensor, formats
 from quantscope.model import Layer, Network, Recorded
-from quantscope.model.operators import moves_data
 from quantscope.quant.blocks import block_notes, require_recorded_weights
 from quantscope.quant.calibration import Distributions
 from quantscope.quant.grid import Grid
@@ -91,7 +90,7 @@ class _Planner:
 
     def _own(self, layer: Layer, settings: LayerSettings, precision: Precision) -> LayerPlan:
         # Where values are only moved, rounding the output is the requantization; a private copy would round twice.
-        only_moves = layer.op == "Concat" or self._moves_data(layer)
+        only_moves = layer.op == "Concat" or self.network.moves_data(layer)
         inputs = {name: self.encodings[name] if only_moves else self._as_read(name, precision) for name in layer.inputs}
         if settings.asked:  # it computes in 16 bits, whatever its output has
             inputs |= {name: self.encodings[name] for name in inputs if self.encodings[name].is_integer}
@@ -125,7 +124,7 @@ class _Planner:
 
     def _shared(self, layer: Layer, settings: LayerSettings, precision: Precision) -> LayerPlan | None:
         """The plan of a layer that passes its input's codes on, unless a rule asks for something else."""
-        moves = self._moves_data(layer)
+        moves = self.network.moves_data(layer)
         if len(layer.inputs) != 1 or layer.weight or not (moves or layer.op in self.target.shares_encoding):
             return None
         source = layer.inputs[0]
@@ -141,9 +140,6 @@ class _Planner:
         self.origins |= dict.fromkeys(layer.outputs, self.origins[source])
         outputs = dict.fromkeys(layer.outputs, encoding)
         return LayerPlan(layer, precision, {source: encoding}, outputs, shares_encoding=True)
-
-    def _moves_data(self, layer: Layer) -> bool:
-        return len(layer.nodes) == 1 and moves_data(layer.nodes[0], self.network.graph.constants)
 
     def _as_read(self, tensor: str, precision: Precision) -> Encoding:
         """A wider layer reads a tensor as it is, and a narrower one requantizes it."""
@@ -178,7 +174,7 @@ class _Planner:
     def _as_recorded(self, layer: Layer) -> LayerPlan:
         activations = self.recorded.activations
         inputs = {name: self.encodings[name] for name in layer.inputs}
-        shares = self._moves_data(layer) and len(inputs) == 1
+        shares = self.network.moves_data(layer) and len(inputs) == 1
         passed_on = inputs[layer.inputs[0]] if shares else FP32
         outputs = {name: activations.get(name, passed_on) for name in layer.outputs}
         read = (name for node in layer.nodes for name in node.inputs)

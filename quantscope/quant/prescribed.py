@@ -6,7 +6,7 @@ from math import prod
 
 from quantscope.core import Encoding, NumberFormat
 from quantscope.model import Layer, Network
-from quantscope.model.operators import RECTIFIERS, moves_data
+from quantscope.model.operators import RECTIFIERS
 from quantscope.quant.calibration import Distributions
 from quantscope.quant.distribution import Distribution
 from quantscope.quant.memo import Memo
@@ -30,7 +30,7 @@ def range_leaders(network: Network, target: Target, settings: Mapping[str, Layer
         format = _integer_format(settings[layer.name])
         leader = next((leaders[name] for name in layer.outputs if name in leaders), None)
         # A Pad with zeros has its input's range, so there is nothing to impose.
-        if layer.op in target.imposes_encoding and not _moves_data(layer, network):
+        if layer.op in target.imposes_encoding and not network.moves_data(layer):
             leader = leader or layer.tensor
         elif not _passes_codes_on(layer, network, target):
             continue
@@ -90,9 +90,5 @@ def _integer_format(settings: LayerSettings) -> NumberFormat | None:
 
 
 def _passes_codes_on(layer: Layer, network: Network, target: Target) -> bool:
-    keeps = _moves_data(layer, network) or layer.op in target.shares_encoding
+    keeps = network.moves_data(layer) or layer.op in target.shares_encoding
     return len(layer.inputs) == 1 and not layer.weight and keeps
-
-
-def _moves_data(layer: Layer, network: Network) -> bool:
-    return len(layer.nodes) == 1 and moves_data(layer.nodes[0], network.graph.constants)

@@ -18,21 +18,20 @@ from quantscope.model.placement import meets
 from quantscope.quant.grid import Grid
 from quantscope.quant.integer.layers import AVERAGES
 from quantscope.quant.memo import Memo
+from quantscope.quant.multipliers import fitted_factor, float32_scale
 from quantscope.quant.parameters import quantize_bias
-from quantscope.quant.plan import LayerPlan, Plan, Range
+from quantscope.quant.plan import LayerPlan, Range
 from quantscope.quant.ranges import median_limit
 from quantscope.quant.settings import LayerSettings, compiled_op
 from quantscope.quant.transforms.bias import bias_shift, can_correct
 from quantscope.quant.weights import InputStatistics, NearestRounding, WeightQuantizer, encoded_limits
 from quantscope.targets.profile import Target
-from quantscope.targets.scaling import MultiplierFit, Scaling
+from quantscope.targets.scaling import Scaling
 
 # A missing bound of a Clip is often written as float32's largest value.
 _UNBOUNDED = 1e30
 _FLOAT32 = np.finfo(np.float32)
 _FREE = Scaling()
-# What storing three scales as float32 can do to their factor.
-_SCALE_ERROR = 5e-7
 
 
 def needs_bias(layer: Layer, network: Network, target: Target) -> bool:
@@ -229,9 +228,9 @@ class ScaleFitter:
         if self._shifts(layer):
             factor = held = _power_above(factor)
         elif fit := self._rules.multiplier:
-            factor, held = _fitted(factor, fit, layer.op in fit.rounds_up)
+            factor, held = fitted_factor(factor, fit, layer.op in fit.rounds_up)
         rounded_on, stands_for = (
-            Encoding.of(free.dtype, _float32(one * output.scale / source, up=True), 0, free.axis)
+            Encoding.of(free.dtype, float32_scale(one * output.scale / source, up=True), 0, free.axis)
             for one in (factor, held)
         )
         quantizer = settings.weight_quantizer
@@ -289,32 +288,6 @@ class ScaleFitter:
         return replace(planned, constants={**planned.constants, layer.bias: bias}, float_bias=float_bias)
 
 
-def with_multiplier_errors(plan: Plan) -> Plan:
-    """Recorded layers keep their file's codes, but the hardware requantizes them by its short multiplier too."""
-    fit = plan.target.scaling.multiplier
-    return replace(plan, layers=tuple(_as_multiplied(one, plan, fit) for one in plan.layers)) if fit else plan
-
-
-def _as_multiplied(planned: LayerPlan, plan: Plan, fit: MultiplierFit) -> LayerPlan:
-    layer, weight = planned.layer, planned.weight
-    if not (planned.is_recorded and planned.integer_factors and layer.inputs and weight and weight.encoding):
-        return planned
-    given, output = weight.encoding, planned.outputs[layer.tensor]
-    shifts = compiled_op(layer, plan.network, plan.target) in plan.target.scaling.shifts
-    if shifts or not output.is_integer or given.axis not in (None, layer.weight_axis):
-        return planned
-    per_step = planned.inputs[layer.inputs[0]].scale / output.scale
-    scale = _float32(_fitted(given.scale * per_step, fit, layer.op in fit.rounds_up)[1] / per_step, up=True)
-    held = {str(layer.weight): Tensor(weight.codes, Encoding.of(given.dtype, scale, given.zero_point, given.axis))}
-    # The bias joins the sum before the multiplier, so it keeps its codes and takes the sum's new scale.
-    for name, moved in quantize_bias(layer, planned.inputs, held, plan.network, plan.target).items():
-        if (bias := planned.bias) and bias.encoding and bias.encoding.is_integer:
-            held[name] = Tensor(
-                np.broadcast_to(bias.codes, moved.codes.shape).astype(moved.codes.dtype), moved.encoding
-            )
-    return replace(planned, constants={**planned.constants, **held}, weight_grid=given)
-
-
 @dataclass(frozen=True)
 class _TiesAway:
     """The `WeightQuantizer` that rounds ties away from zero. It first cuts weights to `limits`, one a scale."""
@@ -351,28 +324,12 @@ def _shifted(grid: Grid, extreme: float, step: float, least: float) -> Encoding:
     needed = max((extreme or 1.0) / (grid.format.code_range[1] + 1), least)
     largest = float(_FLOAT32.max) / 2**grid.format.bits
     scale = min(step * float(_power_above(np.array(needed / step))), largest)
-    return Encoding.of(grid.format.dtype, _float32(np.array(scale), up=False), 0)
-
-
-def _fitted(factor: Array, fit: MultiplierFit, rounds_up: bool) -> tuple[Array, Array]:
-    """The factor that the weights are rounded for, and the one that the hardware applies."""
-    fraction, exponent = np.frexp(factor)
-    mantissa = np.ldexp(fraction, fit.bits)
-    held = np.ldexp(np.ceil(mantissa * (1 - _SCALE_ERROR)) if rounds_up else np.rint(mantissa), exponent - fit.bits)
-    return np.where(np.abs(held / factor - 1) > fit.tolerance, held, factor), held
+    return Encoding.of(grid.format.dtype, float32_scale(np.array(scale), up=False), 0)
 
 
 def _power_above(values: Array) -> Array:
     """The least power of two that is not below each value, float32's rounding of the scales aside."""
     return np.asarray(np.exp2(np.ceil(np.log2(values) - 1e-6)))
-
-
-def _float32(scale: Array, up: bool) -> Array:
-    """Rounded so that no factor falls just under a power of two, where a short multiplier would be all ones."""
-    scale = np.clip(scale, _FLOAT32.tiny, _FLOAT32.max)
-    near = scale.astype(np.float32)
-    is_wrong = near < scale if up else near > scale
-    return np.where(is_wrong, np.nextafter(near, np.float32(np.inf if up else 0)), near).astype(np.float64)
 
 
 def scale_notes(

@@ -9,9 +9,10 @@ from quantscope.core import InputError, Precision, Sample, listing
 from quantscope.model import Network, Recorded
 from quantscope.quant.compiler_calibration import CompilerCalibration, Settings
 from quantscope.quant.memo import Memo
+from quantscope.quant.multipliers import with_multiplier_errors
 from quantscope.quant.plan import Plan
 from quantscope.quant.planner import make_plan
-from quantscope.quant.scales import needs_bias, with_multiplier_errors
+from quantscope.quant.scales import needs_bias
 from quantscope.quant.settings import LayerSettings
 from quantscope.quant.transforms.bias import can_correct
 from quantscope.quant.transforms.masks import Clamp, requested_clamps

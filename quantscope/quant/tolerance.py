@@ -74,7 +74,7 @@ def check_layer(
 def allowed_error(expected: Array, mask_level: float | None, tolerance: float, planned: LayerPlan | None) -> Array:
     if expected.dtype.kind != "f":
         return np.zeros(())
-    if planned and _rounds_inside(planned):
+    if planned and planned.rounds_inner_tensors:
         tolerance = max(tolerance, _HALF_STEPS[planned.precision.activations])
     sizes = np.abs(_unmasked(expected, expected, mask_level), dtype=np.float64)
     typical = float(np.sqrt(np.mean(sizes**2))) if sizes.size else 0
@@ -101,7 +101,7 @@ def _nudged(executor: LayerExecutor, operands: Mapping[str, Tensor]) -> list[dic
     """Results for inputs that are off by a few roundings. They show how much of a layer's result has cancelled."""
     generator, results, values = np.random.default_rng(0), [], executor.real(operands)
     planned = executor.planned
-    size = _HALF_STEPS[planned.precision.activations] / 2 if _rounds_inside(planned) else _FP32_NUDGE
+    size = _HALF_STEPS[planned.precision.activations] / 2 if planned.rounds_inner_tensors else _FP32_NUDGE
     for _ in range(_NUDGES):
         with np.errstate(over="ignore"):
             changed = {
@@ -130,7 +130,3 @@ def _is_compound(planned: LayerPlan) -> bool:
     """Whether it has inner results, whose rounding depends on the order of operations."""
     layer = planned.layer
     return len(layer.nodes) > 1 or layer.is_opaque or any(node.kind in _SUMS for node in layer.nodes)
-
-
-def _rounds_inside(planned: LayerPlan) -> bool:
-    return planned.precision.rounds_inside and len(planned.layer.nodes) > 1

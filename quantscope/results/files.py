@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from quantscope.core import InputError
+from quantscope.core import InputError, unreadable
 from quantscope.results.report import Report
 
 REPORT_FILE = "report.json"
@@ -38,7 +38,7 @@ def _read(path: Path, schema: type[Schema]) -> Schema:
     try:
         return schema.model_validate(json.loads(path.read_bytes()))
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
+        raise unreadable(path, error) from error
     except ValidationError as error:
         problem = error.errors()[0]
         raise InputError(

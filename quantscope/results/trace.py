@@ -8,8 +8,7 @@ MatchedBy: TypeAlias = Literal["map", "name", "renaming", "value", "successors",
 Cause: TypeAlias = Literal["inputs", "model", "device", "encodings", "quantization", "unknown"]
 # No 16-bit format comes this close to fp32.
 FLOAT32_DB = 100.0
-# Twice the noise.
-_WORSE_DB = 3.0
+TWICE_THE_NOISE_DB = 3.0
 
 
 class UnmatchedTensor(Record):
@@ -64,7 +63,7 @@ class TappedOutput(Record):
     def is_worse_untapped(self) -> bool:
         if self.tapped_sqnr_db is None or self.untapped_sqnr_db is None:
             return False
-        return self.untapped_sqnr_db < min(self.tapped_sqnr_db - _WORSE_DB, FLOAT32_DB)
+        return self.untapped_sqnr_db < min(self.tapped_sqnr_db - TWICE_THE_NOISE_DB, FLOAT32_DB)
 
 
 class DeviceSummary(Record):

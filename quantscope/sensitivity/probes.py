@@ -38,8 +38,7 @@ class Probe:
     def recomputes(self) -> bool:
         """Whether the layer itself must run again, or only its outputs are rounded."""
         planned = self.planned
-        rounds_inside = planned.precision.rounds_inside and len(planned.layer.nodes) > 1
-        return bool(planned.constants or planned.inputs or planned.dynamic or rounds_inside)
+        return bool(planned.constants or planned.inputs or planned.dynamic or planned.rounds_inner_tensors)
 
     @property
     def is_empty(self) -> bool:

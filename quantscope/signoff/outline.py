@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from quantscope.core import Array, InputError, nearest
 from quantscope.core.name_index import NameIndex
 from quantscope.model import Network
-from quantscope.quant.settings import names_of
+from quantscope.quant.selection import names_of
 
 _KEY = "outline"
 

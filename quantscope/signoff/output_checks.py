@@ -8,6 +8,7 @@ from quantscope.metrics.classification import LABEL, PREDICTED, Agreement, Class
 from quantscope.metrics.paired import Paired
 from quantscope.metrics.scoreboard import Scoreboard
 from quantscope.results import RuleResult, Run
+from quantscope.results.trace import TWICE_THE_NOISE_DB
 from quantscope.signoff.weak_rules import SKETCH_ERROR_DB, constant_meets, limit_db
 
 # Fewer may all be of one class by chance.
@@ -17,8 +18,6 @@ _CONSTANT_DB = 30
 # A rule on each channel sees small scores vary beside large constant values, as a detector's do.
 _CONSTANT_CHANNELS_DB = 45
 _DAMAGED_DB, _DAMAGED_EQUAL_PCT = 10, 80
-# Twice the noise.
-_WORSE_DB = 3
 
 
 class AppliedRule(NamedTuple):
@@ -89,7 +88,7 @@ def damaged_output(run: Run, rules: Sequence[AppliedRule], has_hook: bool) -> st
         if (
             whole is not None
             and row.sqnr_db is not None
-            and whole < min(row.sqnr_db - _WORSE_DB, max(filter(None, limits), default=-300))
+            and whole < min(row.sqnr_db - TWICE_THE_NOISE_DB, max(filter(None, limits), default=-300))
         ):
             return (
                 f"The output {row.tensor} has only {whole:.1f} dB with the copies and the samples that calibrated or "

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from quantscope.core import InputError, listing, numeric_order, read_text
+from quantscope.core import InputError, listing, numeric_order, read_text, unreadable
 
 MAX_SIDE_FILE_BYTES = 512 * 2**20
 STALE_AFTER_SECONDS = 600
@@ -25,7 +25,7 @@ def opened(path: Path) -> Iterator[BinaryIO]:
         with path.open("rb") as stream:
             yield stream
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror or error}. Check the file's permissions.") from error
+        raise unreadable(path, error) from error
 
 
 def size_of(path: Path) -> int:

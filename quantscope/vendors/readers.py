@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from quantscope.core import InputError, listing, nearest
+from quantscope.core import InputError, listing, nearest, unreadable
 from quantscope.runtime.plugins import load_plugin, registered
 from quantscope.vendors.files import find
 from quantscope.vendors.trace import Trace
@@ -34,7 +34,7 @@ def open_trace(path: Path, format: str = "auto", artifacts: Path | None = None) 
         wanted = {key: load_plugin(entry) for key, entry in readers.items() if name in ("auto", key)}
         return _open(Path(path), wanted, name, runner, Path(artifacts) if artifacts else None)
     except OSError as error:
-        raise InputError(f"Cannot read {error.filename or path}: {error.strerror}. Check the path.") from error
+        raise unreadable(error.filename or path, error) from error
 
 
 def _open(path: Path, readers: Mapping[str, Any], name: str, runner: str, artifacts: Path | None) -> Trace:

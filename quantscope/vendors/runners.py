@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from quantscope.config.document import Document
 from quantscope.config.section import Section
-from quantscope.core import InputError
+from quantscope.core import InputError, install_advice
 
 Options = TypeVar("Options", bound=Section)
 
@@ -25,4 +25,4 @@ def requiring(package: str, extra: str) -> Iterator[None]:
     except ModuleNotFoundError as error:
         if error.name != package:
             raise
-        raise InputError(f"it needs {package}. Install the extra `{extra}`: pip install '.[{extra}]'.") from error
+        raise InputError(f"it needs {package}. {install_advice(extra)}") from error

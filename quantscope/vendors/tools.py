@@ -19,7 +19,7 @@ from typing import Self
 
 import numpy as np
 
-from quantscope.core import Array, Feed, InputError
+from quantscope.core import Array, Feed, InputError, one_line
 
 _VENDORS = Path(__file__).parent
 # By path, and from another folder: a vendor's modules have names such as `encodings` that would hide Python's own.
@@ -65,7 +65,7 @@ class VendorTool:
             command = [self.python, "-c", _START, *map(str, arguments)]
             done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=False)
             if (reason := folder / "error.txt").exists():
-                raise ToolError(" ".join(reason.read_text("utf-8").split()))
+                raise ToolError(one_line(reason.read_text("utf-8")))
             if not (folder / "done").exists():
                 last = done.stderr.strip().rpartition("\n")[2]
                 raise ToolError(f"it ended with exit code {done.returncode}. {last}".strip())

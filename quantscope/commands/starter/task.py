@@ -8,7 +8,7 @@ from typing import Any
 
 from quantscope.commands.starter.images import ImageInput, guess_preprocess
 from quantscope.config.starter import Guess, Task
-from quantscope.core import EngineError, InputSpec, Shape
+from quantscope.core import EngineError, InputSpec, Shape, one_line
 from quantscope.metrics.decoders.categories import COCO_CLASSES
 from quantscope.metrics.decoders.yolo_heads import guess_family
 from quantscope.model import Model, Network, build_network, operators
@@ -60,7 +60,7 @@ def guess_task(model: Model, target: Target, metadata: Mapping[str, str], vocabu
             tried = _Tried(model, build_network(model, target, feed), metadata)
             break
         except EngineError as error:
-            failure = " ".join(str(error).split())[:200]
+            failure = one_line(error, 200)
     else:
         task = replace(task, note=f"No metric was guessed, since the model does not run on made-up inputs: {failure}")
         return replace(task, preprocess=guess_preprocess(image, image.sides(_SIDES[0]), None, None)) if image else task

@@ -6,7 +6,7 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from quantscope.core import Array, along
+from quantscope.core import Array, along, finite_peak
 from quantscope.device.diagnosis.view import DeviceView
 from quantscope.device.matching.forecast import computes
 from quantscope.model import Layer, Namer, Node, OrtSession, operators
@@ -94,7 +94,7 @@ class NoiseModel:
     def _narrowed(self, inputs: Mapping[str, Array], position: int) -> dict[str, Array]:
         bits, narrowed = _narrowest(self._out_bits, self.hidden_bits) or 32, {}
         for name in filter(self._is_narrowed, (*self._segment.sources, *self._segment.model_inputs)):
-            step = np.asarray(_HEADROOM * _largest(inputs[name]) / 2 ** (bits - 1))
+            step = np.asarray(_HEADROOM * finite_peak(inputs[name]) / 2 ** (bits - 1))
             if own := self._view.bits(name):
                 step = np.maximum(step / _HEADROOM, self._view.held(name, position).step * 2 ** (own - bits))
             narrowed[name] = _round(inputs[name], step)
@@ -107,10 +107,10 @@ class NoiseModel:
         # A multiplier of 8 bits errs no more than weights of 8 bits do.
         is_coarse = "w8a16" in target.precisions or target.arithmetic.wide.multiplier_bits <= 8
         weight_bits = 8 if bits == 16 and is_coarse else bits
-        steps = {name: np.asarray(_largest(constants[name]) / (2 ** (bits - 1) - 1)) for name in self._operands}
+        steps = {name: np.asarray(finite_peak(constants[name]) / (2 ** (bits - 1) - 1)) for name in self._operands}
         for name in self.weights:
             factors = self._equalization(name)
-            plain, equalized = (_largest(constants[name] * by) / by for by in (np.float32(1), factors))
+            plain, equalized = (finite_peak(constants[name] * by) / by for by in (np.float32(1), factors))
             step = np.maximum(plain, equalized) / (2 ** (weight_bits - 1) - 1)
             steps[name] = np.exp2(np.ceil(np.log2(step + 1e-38))) if target.power_of_two_scales else step
         return steps | {name: step for name, (_, step) in self._expected.items()}
@@ -218,10 +218,6 @@ def _constants(segment: Segment) -> tuple[dict[str, Node], list[str]]:
 
 def _narrowest(*widths: int | None) -> int | None:
     return min(filter(None, widths), default=None)
-
-
-def _largest(values: Array) -> float:
-    return float(np.max(np.abs(values), initial=0, where=np.isfinite(values)))
 
 
 def _round(values: Array, step: Array) -> Array:

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from quantscope.compare.baseline import Baseline
-from quantscope.core import Array, InputError, Powers, Sample, Tensor, left_out, quoted
+from quantscope.core import Array, InputError, Powers, Sample, Tensor, finite_peak, left_out, quoted
 from quantscope.device.live.recording import Recording
 from quantscope.results.trace import TappedOutput
 from quantscope.vendors.trace import Trace, TraceEntry
@@ -47,7 +47,7 @@ def as_trace(recording: Recording, steps: TracedSteps, runner: str, in_order: bo
                 f"{samples[position].id}. Return the same tensors each time."
             )
     outputs = output_names(recording)
-    has_one_shape = len({tuple(values.shape for values in sample.inputs.values()) for sample in samples}) == 1
+    has_one_shape = len({tuple(sample.shapes.values()) for sample in samples}) == 1
 
     def read(name: str, position: int) -> Tensor:
         if name in outputs:
@@ -103,5 +103,4 @@ def changed_outputs(recording: Recording, baseline: Baseline) -> list[TappedOutp
 def _are_same(one: Array, other: Array) -> bool:
     if one.shape != other.shape or one.dtype.kind != "f":
         return np.array_equal(one, other)
-    largest = np.abs(one[np.isfinite(one)]).max(initial=0)
-    return np.allclose(one, other, rtol=0, atol=_FLOAT32_ERROR * largest, equal_nan=True)
+    return np.allclose(one, other, rtol=0, atol=_FLOAT32_ERROR * finite_peak(one), equal_nan=True)

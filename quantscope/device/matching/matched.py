@@ -67,7 +67,7 @@ class MatchedTrace:
         with self._lock:
             if position not in self._shapes_at:
                 sample = self.samples[position]
-                key = self._input_shapes({name: values.shape for name, values in sample.inputs.items()})
+                key = self._input_shapes(sample.shapes)
                 if key not in self._shapes:
                     self._shapes[key] = self._measure_shapes(sample)
                 self._shapes_at[position] = self._shapes[key]

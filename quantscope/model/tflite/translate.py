@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from quantscope.core import FP32, Encoding, EngineError, InputError, InputSpec, Shape, Tensor, listing
+from quantscope.core import FP32, Encoding, EngineError, InputError, InputSpec, Shape, Tensor, listing, one_line
 from quantscope.model.graph import Graph
 from quantscope.model.recorded import Recorded
 from quantscope.model.stand_in import unsized_inputs
@@ -101,7 +101,7 @@ class _Translator:
         except UnreadForm as form:
             raise InputError(f"operator {title} {form}, which quantscope does not read. {_OTHER_WAY}") from form
         except _MISFITS as error:
-            misfit = f"operator {title} does not fit its tensors ({' '.join(str(error).split()).rstrip('.')})"
+            misfit = f"operator {title} does not fit its tensors ({one_line(error).rstrip('.')})"
             if self.is_resized:
                 raise InputError(f"{misfit}. Give input sizes that the model runs on.") from error
             raise damaged(misfit) from error

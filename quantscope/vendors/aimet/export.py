@@ -247,7 +247,7 @@ def _warnings(plan: Plan, written: Mapping[str, Encoding], changed: list[str]) -
             " To analyze the file itself, give it to a scheme as "
             "`encodings`."
         )
-    if any(planned.precision.rounds_inside and len(planned.layer.nodes) > 1 for planned in plan.layers):
+    if any(planned.rounds_inner_tensors for planned in plan.layers):
         warnings.append("The file marks each layer's output as fp16, and not the tensors inside fused layers.")
     return warnings
 

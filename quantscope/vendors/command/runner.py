@@ -16,7 +16,7 @@ import numpy as np
 from pydantic import Field
 
 from quantscope.config.section import Integer, Number, Section
-from quantscope.core import Array, InputError, Tensor
+from quantscope.core import Array, InputError, Tensor, one_line
 from quantscope.vendors.runners import read_options
 
 
@@ -79,7 +79,7 @@ class CommandRunner:
         except OSError as error:
             raise InputError(f"{shell[0]} cannot be started: {error.strerror}. Check `options.shell`.") from error
         if done.returncode:
-            said = " ".join(done.stderr.decode(errors="replace").split())[-400:] or "nothing"
+            said = one_line(done.stderr.decode(errors="replace"))[-400:] or "nothing"
             raise InputError(f"`{shlex.join(shell)}` ended with exit code {done.returncode}, and printed: {said}")
         return done.stdout
 

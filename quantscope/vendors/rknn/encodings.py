@@ -6,7 +6,7 @@ from pathlib import Path
 import yaml
 from pydantic import BaseModel
 
-from quantscope.core import InputError
+from quantscope.core import InputError, one_line
 from quantscope.quant.imported.quantizers import Quantizer, Quantizers
 from quantscope.vendors.files import validated
 
@@ -61,7 +61,7 @@ def _parse(text: str, path: Path) -> _File:
         # Every scalar as text, since a tensor's name may look like a number.
         values = yaml.load(text, yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"{path} is damaged: {' '.join(str(error).split())}. Copy it again.") from error
+        raise InputError(f"{path} is damaged: {one_line(error)}. Copy it again.") from error
     if isinstance(values, dict) and not values.get("custom_quantize_layers"):
         values["custom_quantize_layers"] = None
     return validated(_File, values, path, "an RKNN quantization.cfg")

@@ -43,7 +43,7 @@ class FromPrototxt:
 
     def lacking(self, layers: Iterable[Layer], network: Network) -> list[str]:
         """Of these, the layers without a range. One that only moves data takes its input's."""
-        own = (one for one in layers if not _moves(one, network))
+        own = (one for one in layers if not network.moves_data(one))
         return [one.name for one in own if one.tensor not in self.entries or not self.entries[one.tensor].range]
 
     def calibrated(self, start: Settings, plan: Callable[[Settings], Plan], samples: Sequence[Sample]) -> Settings:
@@ -127,7 +127,9 @@ class FixedPointPasses:
     ) -> tuple[dict[str, Range], dict[str, Array]]:
         """One pass: the ranges of the layers that have their own, and the channel means of those `adjusted`."""
         # Where a float tensor enters, TIDL takes its extremes, which no pass changes.
-        ranged = [one for one in plan.layers if one.ranges and one.layer.nodes and not _moves(one.layer, plan.network)]
+        ranged = [
+            one for one in plan.layers if one.ranges and one.layer.nodes and not plan.network.moves_data(one.layer)
+        ]
         lowered, ranges = lower_to_qdq(plan), dict[str, Range]()
         means = {layer.name: np.zeros(()) for layer in adjusted}
         if not ranged:
@@ -149,10 +151,6 @@ class FixedPointPasses:
             for layer in adjusted:
                 means[layer.name] = means[layer.name] + _channel_means(values[layer.tensor], layer) / len(frames)
         return ranges, means
-
-
-def _moves(layer: Layer, network: Network) -> bool:
-    return len(layer.nodes) == 1 and operators.moves_data(layer.nodes[0], network.graph.constants)
 
 
 def _with_range(settings: LayerSettings, planned: LayerPlan, plan: Plan, ends: Range | None) -> LayerSettings:

@@ -9,7 +9,8 @@ from quantscope.core import InputError, listing, nearest
 from quantscope.model import Layer, Network
 from quantscope.quant.compiler_calibration import Calibrator
 from quantscope.quant.fallback import steps_on_cpu
-from quantscope.quant.settings import is_one_to_one, names_of
+from quantscope.quant.selection import names_of
+from quantscope.quant.settings import is_one_to_one
 from quantscope.targets.profile import Target, WeightRule, load_target
 from quantscope.vendors.tidl.calibration import FixedPointPasses, FromPrototxt
 from quantscope.vendors.tidl.records import CONVERTED

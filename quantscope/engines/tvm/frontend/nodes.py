@@ -12,7 +12,7 @@ import numpy as np
 from tvm import relax
 from tvm.relax.frontend.onnx import onnx_frontend
 
-from quantscope.core import Array, Shape
+from quantscope.core import Array, Shape, cause_of
 from quantscope.engines.tvm.frontend.windows import convolve, spread_out
 from quantscope.engines.tvm.passes.body import Expr, constant, static_shape
 from quantscope.model import Node, operators
@@ -104,7 +104,7 @@ def is_doubtful(node: Node) -> bool:
 
 
 def failure(error: Exception) -> str:
-    return f"it fails on this form of the operator ({type(error).__name__}: {' '.join(str(error).split())[:200]})"
+    return f"it fails on this form of the operator ({cause_of(error, 200)})"
 
 
 def convert(site: Site) -> list[Expr]:

@@ -93,7 +93,7 @@ class _Search:
         """For a build in which something moved. Only a move that lasts to the end of it is looked for."""
         tensors, samples = {gap.tensor for gap in whole.gaps}, whole.witnesses
         # A required pass is in every build, so it is part of the last step. With other shapes, other passes may act.
-        shapes = {tuple(values.shape for values in sample.inputs.values()) for sample in samples}
+        shapes = {tuple(sample.shapes.values()) for sample in samples}
         steps = [one for one in effects if one.origin != "required" and (one.changed or len(shapes) > 1)]
 
         @cache
@@ -149,7 +149,7 @@ class _Search:
         return diff
 
     def in_child(self, function: str, sample: Sample, *arguments: object) -> Any:
-        shapes = {name: values.shape for name, values in sample.inputs.items()}
+        shapes = sample.shapes
         setting = Program.of(self.check.plan), shapes, self.options, Toolchain.from_environment()
         return shared_child().call(f"tools.snapshots.{function}", *setting, *arguments, options=self.options)
 

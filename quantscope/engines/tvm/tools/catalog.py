@@ -9,7 +9,7 @@ import tvm
 from tvm import relax
 
 from quantscope.config.compile import Compile
-from quantscope.core import InputError, nearest
+from quantscope.core import InputError, cause_of, nearest
 from quantscope.engines.tvm.machine import Machine
 from quantscope.engines.tvm.passes.body import Module
 from quantscope.engines.tvm.pipeline import TO_BYTECODE, Pass, build_passes
@@ -48,7 +48,7 @@ def label(name: str) -> str:
 
 
 def reason(error: BaseException) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}".rstrip(":. ")
+    return cause_of(error, 400)
 
 
 def _missing(name: str, before: list[Pass]) -> tuple[str, ...]:
