@@ -10,6 +10,7 @@ from .api import (
     init as init,
     init_example as init_example,
     inspect as inspect,
+    load_report as load_report,
     render as render,
     sensitivity as sensitivity,
     tune as tune,

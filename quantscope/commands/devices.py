@@ -18,7 +18,7 @@ from quantscope.core import Array, InputError
 from quantscope.device.diagnosis.diagnosis import diagnose
 from quantscope.device.live.files import device_files
 from quantscope.device.live.journal import Journal
-from quantscope.device.live.process import RunnerProcess
+from quantscope.device.live.process import RunnerChannel, RunnerProcess, RunnerThread
 from quantscope.device.live.recording import Recording
 from quantscope.device.live.run import as_device_run
 from quantscope.device.live.taps import TracedSteps, as_trace, changed_outputs, trace_map
@@ -33,6 +33,7 @@ from quantscope.results import Run
 from quantscope.results.trace import DeviceSummary
 from quantscope.runtime.cache import Cache
 from quantscope.runtime.cache_entry import code_version, fingerprint
+from quantscope.runtime.in_memory import InMemory
 from quantscope.vendors.exporters import exporters
 
 
@@ -100,7 +101,7 @@ def _runner_name(source: DeviceSource) -> str:
 @contextmanager
 def _recording(
     experiment: Experiment, name: str, plans: Mapping[str, Plan], compared: int, resume: bool, progress: bool
-) -> Iterator[tuple[Recording, RunnerProcess, Baseline, list[str]]]:
+) -> Iterator[tuple[Recording, RunnerChannel, Baseline, list[str]]]:
     """With the warnings of the export, where the device runs one. A failure says how to go on."""
     source, recording, path = experiment.config.devices[name], None, None
     try:
@@ -113,8 +114,12 @@ def _recording(
                     export_request(experiment, source.scheme, plans[source.scheme], False, folder)
                 )
                 model, warnings = folder / written.files[0], written.warnings
-            assert model
-            process = RunnerProcess(source, model)
+            elif isinstance(model, InMemory):  # a runner takes a file
+                file = Path(stack.enter_context(TemporaryDirectory(prefix="quantscope-"))) / "model.onnx"
+                file.write_bytes(model.model_bytes())
+                model = file
+            assert isinstance(model, Path)
+            process = (RunnerThread if isinstance(source.runner, InMemory) else RunnerProcess)(source, model)
             stack.callback(process.release)
             path = _journal_path(experiment, name, plans, process)
             journal = stack.enter_context(closing(Journal(path, resume)))
@@ -134,14 +139,13 @@ def _recording(
         raise InputError(f"Device {name}: {error}{advice}") from error
 
 
-def _journal_path(experiment: Experiment, name: str, plans: Mapping[str, Plan], process: RunnerProcess) -> Path | None:
+def _journal_path(experiment: Experiment, name: str, plans: Mapping[str, Plan], process: RunnerChannel) -> Path | None:
     """Named by all that is known to decide the answers. Firmware is not, which is why none is reused unasked."""
-    if not experiment.config.cache:
+    source, cache, hashes = experiment.config.devices[name], Cache.named("devices"), experiment.cache_keys.hashes
+    held = [hashes.of_object(one) for one in (source.runner, source.model) if isinstance(one, InMemory)]
+    if not experiment.config.cache or None in held:
         return None
-    source, cache = experiment.config.devices[name], Cache.named("devices")
-    model = (
-        plans[source.scheme].hash if source.scheme else [experiment.cache_keys.hashes[f] for f in device_files(source)]
-    )
+    model = plans[source.scheme].hash if source.scheme else [*held, *(hashes[file] for file in device_files(source))]
     settings = source.model_dump_json(include={"runner", "options", "map"})
     cache.drop_unused()
     opened = process.opened

@@ -4,24 +4,23 @@ import math
 from collections.abc import Mapping
 from pathlib import Path
 
+from quantscope.commands.origin import ResultOrigin
 from quantscope.core import InputError
 from quantscope.report.diff import diff_markdown
 from quantscope.report.folder import staged
 from quantscope.report.regression import Limits
-from quantscope.report.result import load_result
 from quantscope.report.result_changes import difference_between
 from quantscope.report.save import write_json, write_text
-from quantscope.results import Difference
-from quantscope.results.files import result_folder
+from quantscope.results import Difference, Report
 
 
 def diff_results(
-    first: Path, second: Path, pairs: Mapping[str, str], limits: Limits, output: Path | None
+    first: Path | Report, second: Path | Report, pairs: Mapping[str, str], limits: Limits, output: Path | None
 ) -> Difference:
     for option, limit in (("--max-db", limits.max_db), ("--max-drop", limits.max_drop)):
         if limit is not None and not 0 <= limit < math.inf:
             raise InputError(f"{option} is {limit}. Give a number of 0 or more.")
-    old, new = load_result(result_folder(first)), load_result(result_folder(second))
+    old, new = ResultOrigin.of(first).result, ResultOrigin.of(second).result
     difference = difference_between(old, new, pairs, limits)
     with staged(output) as stage:
         if stage:

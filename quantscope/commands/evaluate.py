@@ -8,10 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from quantscope.commands.experiment import Experiment, open_experiment
+from quantscope.commands.origin import ResultOrigin
 from quantscope.commands.schemes import BaselineResult, run_schemes
 from quantscope.compare.sequences import baseline_outputs
 from quantscope.config.overrides import SettingChange
 from quantscope.config.root import BASELINE, Config
+from quantscope.core import Array
+from quantscope.data import Dataset
 from quantscope.device.live.files import device_files
 from quantscope.findings.importer import with_importer_check
 from quantscope.metrics import Scorer
@@ -20,6 +23,7 @@ from quantscope.report.flips import with_shifts
 from quantscope.report.folder import is_saved_trace, staged
 from quantscope.report.result import SavedResult
 from quantscope.report.save import RunLog, write_result, write_text
+from quantscope.report.wiring import Wiring
 from quantscope.results.files import ENCODINGS_FILE
 from quantscope.results.report import BaselineSummary, Report, Run, SampleCounts
 from quantscope.signoff.outline import Outline
@@ -70,13 +74,14 @@ def run_evaluation(
         details = {
             "samples": np.asarray(experiment.splits.eval.indices),
             **experiment.sampling.to_arrays(),
+            **_fed(experiment.splits.eval, "fed"),
             **baseline.details,
         }
         for scheme in schemes.values():
             details |= scheme.details
         for name, run, arrays in run_traces(experiment, opened, plans, folder, progress) if config.traces else ():
             runs[name], datasets[name] = run, opened[name].dataset
-            details |= arrays
+            details |= arrays | _fed(datasets[name], f"{name}/fed")
         for name in config.devices:
             from quantscope.commands.devices import run_device
 
@@ -86,20 +91,22 @@ def run_evaluation(
         runs = with_importer_check(runs, config.schemes, experiment.network, experiment.target, experiment.compared)
         log.lap("measure")
         encodings = encodings_json({name: scheme.encodings for name, scheme in schemes.items()}) if schemes else None
+        details |= Wiring.of(experiment.network, experiment.target).to_arrays()
         runs, details = with_shifts(runs, details | outline.to_arrays(), datasets, scorer, config.thumbnails)
-        report = provenance.added_to(_assemble(experiment, runs, baseline), experiment.target, encodings)
+        report = provenance.added_to(_assemble(experiment, runs, baseline, scorer), experiment.target, encodings)
         if config.signoff:
             report = sign_off(report, details, config.signoff, scorer, config.seed)
         checksums = provenance.checksums()
         log.lap("judge")
+        result = SavedResult(report, details, checksums, log.facts())
         if folder:
             if encodings is not None:
                 write_text(folder / ENCODINGS_FILE, encodings)
-            result = SavedResult(report, details, checksums, log.facts())
-            write_result(folder, result.with_sensitivity_and_tuning(output or folder))
+            result = result.with_sensitivity_and_tuning(output or folder)
+            write_result(folder, result)
     if output and (stale := [path.name for path in sorted(output.glob("traces/*")) if _is_left_over(path, folders)]):
         logging.getLogger("quantscope").warning("Note: traces/ still holds %s from an earlier run.", ", ".join(stale))
-    return report
+    return ResultOrigin(result, None if encodings is None else encodings.encode(), config).report()
 
 
 def _opened_files(experiment: Experiment) -> dict[str, Sequence[Path]]:
@@ -115,6 +122,12 @@ def _opened_files(experiment: Experiment) -> dict[str, Sequence[Path]]:
     }
 
 
+def _fed(dataset: Dataset, key: str) -> dict[str, Array]:
+    """Code in memory has no hash, so only its results can tell later whether a sample is the same."""
+    hashes = dataset.fed_hashes()
+    return {} if hashes is None else {key: np.array(hashes, "S16")}
+
+
 def _is_left_over(folder: Path, written: list[str]) -> bool:
     return f"traces/{folder.name}" not in written and is_saved_trace(folder)
 
@@ -127,10 +140,15 @@ def _try_metrics(experiment: Experiment, scorer: Scorer) -> None:
             scorer.check(sample.without_repeats(baseline_outputs(baseline, sample)), sample)
 
 
-def _assemble(experiment: Experiment, runs: dict[str, Run], baseline: BaselineResult) -> Report:
+def _assemble(experiment: Experiment, runs: dict[str, Run], baseline: BaselineResult, scorer: Scorer) -> Report:
     evaluated, near_chance = len(experiment.splits.eval), baseline.near_chance
     warnings = [*filter(None, [near_chance]), *experiment.loaded.warnings, *experiment.splits.warnings]
     warnings += experiment.loaded.cut_warnings
+    warnings += [
+        f"The metric {name} has no `direction`, and is shown as if higher were better."
+        for name, metric in scorer.metrics.items()
+        if not metric.states_direction
+    ]
     if baseline.undefined:
         warnings.append(
             f"The baseline's own outputs hold NaN or infinity on {len(baseline.undefined)} sample(s), first on "

@@ -164,8 +164,8 @@ class Experiment:
         return recorded, tuple(notes)
 
 
-def open_experiment(config: Config, as_evidence: bool = False) -> Experiment:
-    hashes = FileHashes()
+def open_experiment(config: Config, as_evidence: bool = False, hashes: FileHashes | None = None) -> Experiment:
+    hashes = hashes or FileHashes()
     target = load_target(config.target)
     model = load_model(config.model.path, config.model.shapes, keep=config.model.named_tensors)
     inputs = fed_inputs(model, state := config.model.state)

@@ -15,11 +15,12 @@ from quantscope.model.stand_in import free_axes, stand_in_feed
 from quantscope.report.folder import staged
 from quantscope.report.save import write_json
 from quantscope.results.inspection import INSPECT_FILE, Inspection, PlacedLayer
+from quantscope.runtime.in_memory import Stored
 from quantscope.targets.profile import Target, load_target
 
 
 def run_inspection(
-    path: Path,
+    path: Stored,
     profile: str,
     shapes: Mapping[str, Sequence[int]],
     values: Mapping[str, float],

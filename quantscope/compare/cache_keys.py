@@ -11,6 +11,7 @@ from quantscope.data import Dataset, Splits
 from quantscope.model.read import model_files
 from quantscope.runtime.cache_entry import CacheEntry, results_entry
 from quantscope.runtime.files import FileHashes
+from quantscope.runtime.in_memory import InMemory
 from quantscope.targets.profile import Target
 from quantscope.vendors.encodings import is_onnx
 
@@ -73,8 +74,12 @@ class CacheKeys:
         if not self._config.cache:
             return CacheEntry()
         model = [self.hashes[path] for path in self._model_files]
+        held = [
+            isinstance(one, InMemory) and self.hashes.of_object(one)
+            for one in (self._config.model.path, self._config.baseline)
+        ]
         settings = self._config.model.model_dump_json(exclude={"path"})
-        return results_entry(self.hashes).given(model, settings, self._expansion, self._target.model_dump_json())
+        return results_entry(self.hashes).given(model, held, settings, self._expansion, self._target.model_dump_json())
 
     def _with_data(self, dataset: Dataset) -> CacheEntry:
         key = self._model and dataset.cache_key(self.hashes)

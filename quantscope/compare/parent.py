@@ -15,13 +15,14 @@ from quantscope.core import Feed, InputError, InputSpec, Shape
 from quantscope.data.feeds import fits
 from quantscope.model import Model, Namer, Network, Node, build_network, load_model
 from quantscope.model.read import is_tflite, tflite_inputs
+from quantscope.runtime.in_memory import Stored
 from quantscope.targets.profile import Target
 
 
-def load_parent(path: Path, network: Network) -> Model:
+def load_parent(path: Stored, network: Network) -> Model:
     """A .tflite file is read at one size, so it takes the model's where its own are free."""
     shapes = {}
-    if path.is_file() and is_tflite(path):
+    if isinstance(path, Path) and path.is_file() and is_tflite(path):
         shapes = {twin.tensor: twin.view.source for twin in _input_twins(network, tflite_inputs(path)).values()}
     return load_model(path, shapes, shapes_key="as the baseline")
 

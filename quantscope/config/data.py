@@ -4,7 +4,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationInfo, field_validator, model_validator
 
-from quantscope.config.section import ExistingPath, Hook, Integer, Number, Section
+from quantscope.config.objects import objects_in
+from quantscope.config.section import ExistingPath, Hook, Integer, Number, PathOrObject, Section, TextOrObject
+from quantscope.runtime.in_memory import InMemory
 
 _HOOK: TypeAdapter[str] = TypeAdapter(Hook)
 _NUMBER: TypeAdapter[float] = TypeAdapter(Annotated[Number, Field(allow_inf_nan=False)])
@@ -82,14 +84,14 @@ class Source(Section):
     """One data set. Beside `coco`, `images` is the folder that the annotations' file names are in."""
 
     images: ExistingPath | None = None
-    arrays: ExistingPath | None = None
+    arrays: PathOrObject | None = None
     coco: ExistingPath | None = None
     python: Hook | None = None
-    labels: ExistingPath | None = None
-    classes: ExistingPath | None = None
+    labels: PathOrObject | None = None
+    classes: PathOrObject | None = None
     text_labels: bool = Field(False, description="Labels are transcripts. The metrics cer and wer imply it.")
     optional_labels: bool = Field(False, description="Without labels, leave out the metrics that need them.")
-    preprocess: Preprocess | str | None = None
+    preprocess: Preprocess | TextOrObject | None = None
     limit: Annotated[Integer, Field(ge=1)] | None = None
 
     @model_validator(mode="before")
@@ -120,7 +122,7 @@ class Source(Section):
             raise ValueError(f"give exactly one of images, arrays, coco or python, not {' and '.join(kinds)}")
         if self.coco and (self.labels or self.classes):
             raise ValueError("COCO annotations hold their own labels and classes. Remove labels and classes")
-        if self.python and self.labels:
+        if self.python and self.labels and not isinstance(self.python, InMemory):
             raise ValueError("a python source returns its own labels. Remove labels")
         if (self.arrays or self.python) and isinstance(self.preprocess, Preprocess) and self.preprocess.image_keys:
             raise ValueError(
@@ -132,6 +134,10 @@ class Source(Section):
     @property
     def hooks(self) -> list[str]:
         return [hook for hook in (self.python, self.preprocess) if isinstance(hook, str)]
+
+    @property
+    def objects(self) -> list[InMemory]:
+        return [held for _, held in objects_in(self)]
 
 
 class Data(Section):

@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationInfo, field_validator, model_validator
 
-from quantscope.config.section import Hook, Integer, Number, Section, existing_path
+from quantscope.config.section import Hook, Integer, Number, Section, TextOrObject, existing_path
 from quantscope.core import nearest
+from quantscope.runtime.in_memory import InMemory, stands_for_object
 
 _HOOK: TypeAdapter[str] = TypeAdapter(Hook)
 # What each maker's own validation uses, and so what its published mAP is measured with.
@@ -67,14 +68,14 @@ class CtcOptions(Section):
         return {"first": 0, "last": -1}.get(value, value)
 
 
-Postprocess: TypeAlias = str | YoloOptions | CtcOptions
+Postprocess: TypeAlias = TextOrObject | YoloOptions | CtcOptions
 
 
 def read_postprocess(value: Any, info: ValidationInfo) -> Postprocess | None:
     """Each form is validated here, since a union would report the errors of all."""
-    if value is None or isinstance(value, YoloOptions | CtcOptions):
+    if value is None or isinstance(value, InMemory | YoloOptions | CtcOptions):
         return value
-    if isinstance(value, str) and (":" in value or value.endswith(".py")):
+    if isinstance(value, str) and (":" in value or value.endswith(".py") or stands_for_object(value)):
         return _HOOK.validate_python(value, context=info.context)
     keys = dict(value) if isinstance(value, Mapping) else {"decoder": value}
     if "decoder" not in keys:

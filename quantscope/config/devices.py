@@ -5,8 +5,10 @@ from typing import Any, Self
 
 from pydantic import Field, JsonValue, ValidationInfo, field_validator, model_validator
 
-from quantscope.config.section import ExistingPath, Number, Section, hook_reference
+from quantscope.config.section import Number, PathOrObject, Section, TextOrObject, hook_reference
 from quantscope.core import nearest
+from quantscope.runtime.hooks import is_hook
+from quantscope.runtime.in_memory import InMemory
 from quantscope.runtime.plugins import registered_runners
 
 _DAY = 86_400
@@ -15,8 +17,8 @@ _DAY = 86_400
 class DeviceSource(Section):
     """A runner with what it runs: a `model` file, or the export of a `scheme`. The time limits are in seconds."""
 
-    runner: str
-    model: ExistingPath | None = None
+    runner: TextOrObject
+    model: PathOrObject | None = None
     scheme: str | None = None
     options: dict[str, JsonValue] = {}
     expect: str | None = None
@@ -28,7 +30,9 @@ class DeviceSource(Section):
     @field_validator("runner")
     @classmethod
     def _locate_runner(cls, name: str, info: ValidationInfo) -> str:
-        if ":" in name:
+        if isinstance(name, InMemory):
+            return name
+        if is_hook(name):
             return hook_reference(name, info)
         if name.lower() not in (known := registered_runners()):
             raise ValueError(
@@ -55,7 +59,7 @@ class DeviceSource(Section):
 
     @property
     def is_hook(self) -> bool:
-        return ":" in self.runner
+        return is_hook(self.runner)
 
 
 def check_schemes(devices: Mapping[str, DeviceSource], schemes: Collection[str]) -> None:

@@ -115,7 +115,7 @@ def _describe(problem: ErrorDetails, location: Location, schema: type[BaseModel]
         return f"{prefix}this list is too short."
     if kind == "value_error":
         return f"{prefix}{problem['msg'].removeprefix('Value error, ').rstrip('.')}."
-    shown = "an empty value" if given is None else repr(given)[:80]
+    shown = "an empty value" if given is None else repr(given)[:80] if _is_plain(given) else f"a {type(given).__name__}"
     if kind in ("model_type", "dict_type", "model_attributes_type"):
         return f"{prefix}expected `key: value` settings, not {shown}."
     if kind in ("tuple_type", "list_type"):
@@ -123,6 +123,11 @@ def _describe(problem: ErrorDetails, location: Location, schema: type[BaseModel]
     if kind == "path_type":
         return f"{prefix}expected a path, not {shown}. Put a name that looks like a number in quotes."
     return f"{prefix}{problem['msg'].replace('Input should', 'this should')}, not {shown}."
+
+
+def _is_plain(value: Any) -> bool:
+    """A model or an array would print for pages."""
+    return not hasattr(value, "DESCRIPTOR") and not hasattr(value, "shape")
 
 
 def _keys_at(schema: type[BaseModel], location: Location) -> list[str]:

@@ -3,11 +3,9 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from os import PathLike
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from quantscope.config.document import Document, read_document
-from quantscope.config.root import Config
+from quantscope.config.root import Config, document_of
 from quantscope.core import InputError
 
 # These change no figure.
@@ -28,9 +26,7 @@ def overridden(
     """What `load_config` makes differently for the overrides. One that repeats a value or a default is no change."""
     if not overrides:
         return []
-    if isinstance(source, Config):
-        source = source.model_dump(mode="json")
-    written = Document.of(source) if isinstance(source, Mapping) else read_document(Path(source))
+    written = document_of(source)
     documents = written, written.override(overrides)
     try:
         before, after = (one.validate(Config, check_paths=False).model_dump(mode="json") for one in documents)

@@ -12,11 +12,24 @@ from quantscope.config.data import Data
 from quantscope.config.decoders import Postprocess, read_postprocess, with_text_labels
 from quantscope.config.devices import DeviceSource, check_schemes, without_needless_calibration
 from quantscope.config.document import Document, read_document
+from quantscope.config.objects import objects_in, with_objects, written_again
 from quantscope.config.profiles import builtin_targets, check_target
 from quantscope.config.scheme import EngineName, Scheme
-from quantscope.config.section import AnyPath, ExistingPath, Integer, Number, Section, existing_path
+from quantscope.config.section import (
+    AnyPath,
+    Integer,
+    Number,
+    PathOrObject,
+    Section,
+    TextOrObject,
+    existing_path,
+    refuse_stand_in,
+)
 from quantscope.config.signoff import Signoff
 from quantscope.config.traces import TraceSource, check_links, with_default_data
+from quantscope.core import InputError
+from quantscope.runtime.hooks import is_hook
+from quantscope.runtime.in_memory import InMemory
 
 BASELINE = "baseline"
 
@@ -28,7 +41,7 @@ class ModelFile(Section):
     output that feeds it on the next step; `{}` says that there is none.
     """
 
-    path: ExistingPath
+    path: PathOrObject
     shapes: dict[str, tuple[Integer, ...]] = {}
     state: dict[str, str] | None = None
     cut: tuple[str, ...] | Literal["auto"] = ()
@@ -97,7 +110,7 @@ class Config(Section):
 
     version: Literal[1] = 1
     model: ModelFile
-    baseline: ExistingPath | None = None
+    baseline: PathOrObject | None = None
     target: str = "generic"
     engine: EngineName = "auto"
     seed: Integer = Field(0, ge=0, lt=2**32)
@@ -108,7 +121,7 @@ class Config(Section):
     schemes: dict[str, Scheme] = {}
     devices: dict[str, DeviceSource] = {}
     compare: Compare = Compare()
-    metrics: tuple[str, ...] = ()
+    metrics: tuple[TextOrObject, ...] = ()
     signoff: Signoff | None = None
     tune: TuneGoal | None = None
     save_traces: bool = False
@@ -135,8 +148,7 @@ class Config(Section):
     @field_validator("metrics")
     @classmethod
     def _locate_metric_hooks(cls, names: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
-        parts = [name.rpartition(":") for name in names]
-        return tuple(f"{existing_path(file, info)}:{name}" if file else name for file, _, name in parts)
+        return tuple(name if isinstance(name, InMemory) else _located_metric(name, info) for name in names)
 
     @field_validator("schemes", "traces", "devices", "metrics", "compare", mode="before")
     @classmethod
@@ -152,7 +164,9 @@ class Config(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _default_data(cls, value: Any) -> Any:
+    def _default_data(cls, value: Any, info: ValidationInfo) -> Any:
+        if info.context is None and isinstance(value, Mapping):  # built without `load_config`
+            value = with_objects(value)
         return with_text_labels(without_needless_calibration(with_default_data(value)))
 
     @model_validator(mode="after")
@@ -173,7 +187,18 @@ class Config(Section):
 
     @property
     def scoring_hooks(self) -> list[str]:
-        return [name for name in (self.postprocess, *self.metrics) if isinstance(name, str) and ":" in name]
+        return [name for name in (self.postprocess, *self.metrics) if isinstance(name, str) and is_hook(name)]
+
+    @property
+    def objects(self) -> dict[str, InMemory]:
+        """What it holds in place of files, by dotted key."""
+        return {".".join(map(str, place)): held for place, held in objects_in(self)}
+
+
+def _located_metric(written: str, info: ValidationInfo) -> str:
+    refuse_stand_in(written)
+    file, _, name = written.rpartition(":")
+    return f"{existing_path(file, info)}:{name}" if file else name
 
 
 def _check_run_names(names: Sequence[str]) -> None:
@@ -189,6 +214,19 @@ def _check_run_names(names: Sequence[str]) -> None:
         seen.add(name.lower())
 
 
+def document_of(source: str | PathLike[str] | Mapping[str, Any] | Config) -> Document:
+    if isinstance(source, Config):
+        return Document.of(written_again(source))
+    if isinstance(source, Mapping):
+        return Document.of(with_objects(source))
+    if not isinstance(source, str | PathLike):
+        raise InputError(
+            f"A config is a path or a dict, not a {type(source).__name__}. Write it as "
+            "{'model': model, 'data': {'eval': samples}, 'schemes': {'int8': {'precision': 'int8'}}}."
+        )
+    return read_document(Path(source))
+
+
 def load_config(source: str | PathLike[str] | Mapping[str, Any] | Config, overrides: Sequence[str] = ()) -> Config:
     """Read and check a config. Each override is `dotted.key=value`, as `--set` takes it.
 
@@ -196,12 +234,10 @@ def load_config(source: str | PathLike[str] | Mapping[str, Any] | Config, overri
     """
     if isinstance(source, Config) and not overrides:
         return source
-    if isinstance(source, Config):
-        source = source.model_dump(mode="json")
-    if isinstance(source, Mapping):
-        return Document.of(source).override(overrides).validate(Config)
+    config = document_of(source).override(overrides).validate(Config)
+    if isinstance(source, Config | Mapping):
+        return config
     path = Path(source)
-    config = read_document(path).override(overrides).validate(Config)
     return (
         config if config.output else config.model_copy(update={"output": path.absolute().parent / "runs" / path.stem})
     )

@@ -2,10 +2,22 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationInfo, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    GetCoreSchemaHandler,
+    ValidationInfo,
+    model_validator,
+)
+from pydantic_core import core_schema
+
+from quantscope.runtime.in_memory import InMemory, Stored, stands_for_object
 
 
 class Section(BaseModel):
@@ -28,6 +40,7 @@ def paths_as_text(value: Any) -> Any:
 
 def resolve_path(path: str | Path, info: ValidationInfo) -> Path:
     """Make a path absolute, from the config file's folder, or the working folder for a config built in code."""
+    refuse_stand_in(path)
     folder: Path = (info.context or {}).get("folder", Path.cwd())
     try:
         resolved = folder / Path(path).expanduser()
@@ -47,7 +60,13 @@ def existing_path(path: str | Path, info: ValidationInfo) -> Path:
     return resolved
 
 
+def refuse_stand_in(written: str | Path) -> None:
+    if stands_for_object(str(written)):
+        raise ValueError(f"{written} was a Python object, which no file holds. Give it again in code, or name a file")
+
+
 def hook_reference(reference: str, info: ValidationInfo) -> str:
+    refuse_stand_in(reference)
     file, _, name = reference.rpartition(":")
     if not file.endswith(".py") or not name.isidentifier():
         raise ValueError(f"{reference!r} is not a hook. Write it as file.py:name")
@@ -60,8 +79,26 @@ def _not_boolean(value: Any) -> Any:
     return value
 
 
+@dataclass(frozen=True)
+class OrObject:
+    """An annotation for a key that a file writes as `written`, and that may hold an `InMemory` too."""
+
+    written: Any
+
+    def __get_pydantic_core_schema__(self, _: Any, handler: GetCoreSchemaHandler) -> core_schema.CoreSchema:
+        return core_schema.no_info_wrap_validator_function(
+            lambda value, validate: value if isinstance(value, InMemory) else validate(value),
+            handler.generate_schema(self.written),
+            serialization=core_schema.plain_serializer_function_ser_schema(
+                lambda value, info: str(value) if info.mode_is_json() else value, info_arg=True
+            ),
+        )
+
+
 AnyPath = Annotated[Path, AfterValidator(resolve_path)]
 ExistingPath = Annotated[Path, AfterValidator(existing_path)]
-Hook = Annotated[str, AfterValidator(hook_reference)]
+PathOrObject = Annotated[Stored, OrObject(ExistingPath)]
+TextOrObject = Annotated[str, OrObject(str)]
+Hook = Annotated[str, OrObject(Annotated[str, AfterValidator(hook_reference)])]
 Integer = Annotated[int, BeforeValidator(_not_boolean)]
 Number = Annotated[float, BeforeValidator(_not_boolean)]

@@ -6,7 +6,8 @@ from typing import Any
 from pydantic import ValidationInfo, field_validator
 
 from quantscope.config.document import read_document
-from quantscope.config.section import ExistingPath, Section, existing_path
+from quantscope.config.objects import key_for
+from quantscope.config.section import ExistingPath, PathOrObject, Section, existing_path
 from quantscope.core import nearest
 
 
@@ -14,10 +15,10 @@ class TraceSource(Section):
     """A device's dump and its inputs. `map` gives a trace name's tensor, layer or node, or null to leave it out."""
 
     path: ExistingPath
-    inputs: ExistingPath
+    inputs: PathOrObject
     format: str = "auto"
     artifacts: ExistingPath | None = None
-    labels: ExistingPath | None = None
+    labels: PathOrObject | None = None
     map: dict[str, str | None] = {}
     expect: str | None = None
     reference: str | None = None
@@ -49,8 +50,8 @@ def with_default_data(config: Any) -> Any:
         return config
     first = next(iter(config["traces"].values()), None)
     if isinstance(first, TraceSource):
-        first = first.model_dump()
+        first = dict(first)
     if not isinstance(first, dict):
         return config
-    samples = {"arrays": first.get("inputs"), "labels": first.get("labels")}
+    samples = {key_for(first.get("inputs")): first.get("inputs"), "labels": first.get("labels")}
     return {**config, "data": {"eval": samples, "calibration": "none"}}

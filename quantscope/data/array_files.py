@@ -1,4 +1,4 @@
-"""Reading .npy and .npz files one sample at a time, and never as pickles."""
+"""Reading .npy and .npz files one sample at a time, and never as pickles. Arrays in memory are read alike."""
 
 import io
 import math
@@ -9,16 +9,17 @@ import threading
 import weakref
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, Protocol
 
 import numpy as np
 from numpy.lib import format as npy
 
 from quantscope.core import Array, InputError
 from quantscope.core.npy import read_header
+from quantscope.runtime.in_memory import InMemory, Stored, as_numpy
 
 SUFFIXES = (".npy", ".npz")
 UNNAMED = "array"  # the key of a .npy file's one array
@@ -29,7 +30,39 @@ _ZIP_HEADER = struct.Struct("<26xHH")  # a member's local header, ending in the 
 _DAMAGE = (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, struct.error)
 
 
-class StoredArray:
+class StoredArray(Protocol):
+    """An array that is read in parts, each a copy."""
+
+    shape: tuple[int, ...]
+    size: int
+
+    def row(self, index: int) -> Array:
+        """One step along the first axis. A 0-d array is the same for every index."""
+
+    def whole(self) -> Array: ...
+
+
+class _ArrayInMemory:
+    """A caller's array, or a list that makes one."""
+
+    def __init__(self, values: Any, origin: str) -> None:
+        array = as_numpy(values, origin)
+        if array.dtype.hasobject:  # as pandas keeps names, and after some edits numbers
+            array = as_numpy(array.tolist(), origin)
+        if array.dtype.hasobject:
+            raise InputError(
+                f"{origin} holds Python objects, not numbers or names. Give a list of samples, each as (inputs, label)."
+            )
+        self._array, self.shape, self.size = array, array.shape, array.size
+
+    def row(self, index: int) -> Array:
+        return np.array(self._array[index] if self.shape else self._array)
+
+    def whole(self) -> Array:
+        return np.array(self._array)
+
+
+class _ArrayInFile:
     """An array in an open file, which it takes over. Plain reads keep resident memory flat; a memory map does not."""
 
     def __init__(self, stream: IO[bytes], size: int, origin: str) -> None:
@@ -53,7 +86,6 @@ class StoredArray:
                 self._scattered = np.memmap(stream, self.dtype, "r", self._offset, self.shape, "F")
 
     def row(self, index: int) -> Array:
-        """One step along the first axis. A 0-d array is the same for every index."""
         if self._scattered is not None:
             return np.array(self._scattered[index])
         return self._read(index if self.shape else 0, self.shape[1:])
@@ -71,13 +103,17 @@ class StoredArray:
         return np.ndarray(shape, self.dtype, bytearray(raw))
 
 
-def open_array_file(path: Path) -> dict[str, StoredArray]:
-    """The arrays of a .npy or .npz file by key, whatever its extension."""
+def open_array_file(path: Stored) -> dict[str, StoredArray]:
+    """The arrays of a .npy or .npz file by key, whatever its extension, or those in memory."""
+    if isinstance(path, InMemory):
+        if not isinstance(path.value, Mapping):
+            return {UNNAMED: _ArrayInMemory(path.value, path)}
+        return {str(key): _ArrayInMemory(values, f"{path}: {key!r}") for key, values in path.value.items()}
     with _reading(str(path)):
         with path.open("rb") as stream:
             magic = stream.read(len(npy.MAGIC_PREFIX))
         if magic == npy.MAGIC_PREFIX:
-            return {UNNAMED: StoredArray(path.open("rb"), path.stat().st_size, str(path))}
+            return {UNNAMED: _ArrayInFile(path.open("rb"), path.stat().st_size, str(path))}
         if magic.startswith(b"PK"):
             with zipfile.ZipFile(path) as archive:
                 members = [member for member in archive.infolist() if _is_array(member.filename)]
@@ -106,12 +142,12 @@ def _open_member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) 
             stream.seek(sum(_ZIP_HEADER.unpack(stream.read(_ZIP_HEADER.size))), io.SEEK_CUR)
         else:
             stream = _spool(source, path)
-    return StoredArray(stream, member.file_size, f"{path} (array {member.filename[:-4]!r})")
+    return _ArrayInFile(stream, member.file_size, f"{path} (array {member.filename[:-4]!r})")
 
 
 def _spool(source: IO[bytes], path: Path) -> IO[bytes]:
     try:
-        stream = tempfile.TemporaryFile()  # noqa: SIM115 (StoredArray closes it)
+        stream = tempfile.TemporaryFile()  # noqa: SIM115 (the array closes it)
         shutil.copyfileobj(source, stream, _CHUNK_BYTES)
         stream.seek(0)
     except OSError as error:

@@ -13,6 +13,7 @@ from quantscope.data.folders import FileIndex, list_files
 from quantscope.data.groups import groups_from_array
 from quantscope.data.labels import plain_label
 from quantscope.data.reader import Item, Reader
+from quantscope.runtime.in_memory import Stored
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class StackReader(Reader):
 
     cheap = True
 
-    def __init__(self, path: Path, inputs: Sequence[InputSpec], for_hook: bool) -> None:
+    def __init__(self, path: Stored, inputs: Sequence[InputSpec], for_hook: bool) -> None:
         super().__init__(str(path))
         self._path, self.stored = path, _sort_arrays(path, inputs, for_hook, stacked=True)
         self._arrays = self.stored.inputs
@@ -52,7 +53,7 @@ class StackReader(Reader):
     def __len__(self) -> int:
         return self._count
 
-    def file(self, index: int) -> Path:
+    def file(self, index: int) -> Stored:
         return self._path
 
     def read(self, index: int) -> Item:
@@ -107,7 +108,7 @@ def find_array_files(folder: Path) -> FileIndex:
     return FileIndex(folder, names)
 
 
-def _sort_arrays(path: Path, inputs: Sequence[InputSpec], for_hook: bool, stacked: bool) -> _SortedArrays:
+def _sort_arrays(path: Stored, inputs: Sequence[InputSpec], for_hook: bool, stacked: bool) -> _SortedArrays:
     arrays = open_array_file(path)
     single = [key for key, array in arrays.items() if math.prod(array.shape[stacked:]) == 1]
     label, group = label_key(arrays, () if for_hook else inputs), group_key(arrays, inputs)

@@ -8,6 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from quantscope.core import InputError, nearest, numeric_order, parse_json, read_text
+from quantscope.runtime.in_memory import InMemory, Stored, as_numpy
 
 _NUMBERED_LINE = re.compile(r"(\d+)\s*[\s:,;]\s*(\S.*)")
 _SYNSET = re.compile(r"(n\d{8})\s+(.*)")
@@ -22,7 +23,7 @@ class Classes:
     """
 
     names: tuple[str, ...]
-    file: Path | None = None
+    file: Stored | None = None
     as_written: "Classes | None" = None
 
     def id_of(self, name: str, place: str) -> int:
@@ -70,8 +71,13 @@ def fold_name(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
-def read_classes(path: Path) -> Classes:
+def read_classes(path: Stored) -> Classes:
     """One name a line, perhaps after its id; or JSON: a list, a mapping either way, or a config with `id2label`."""
+    if isinstance(path, InMemory):
+        listed = as_numpy(path.value, path)
+        if listed.ndim != 1 or not listed.size:
+            raise InputError(f"{path} is not a list of names. Give one name a class, in the model's order.")
+        return Classes(tuple(map(str, listed)), path)
     text = read_text(path)
     pairs = _from_json(text, path) if path.suffix.lower() == ".json" else _from_lines(text, path)
     names = dict(pairs)

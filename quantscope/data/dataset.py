@@ -1,5 +1,6 @@
 """An ordered subset of a source, fitted to a model's inputs."""
 
+import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +14,7 @@ from quantscope.data.reader import Reader
 from quantscope.data.sequences import build_sequence
 from quantscope.runtime.cache_entry import fingerprint
 from quantscope.runtime.files import FileHashes, stamp
-from quantscope.runtime.hooks import hook_file
+from quantscope.runtime.hooks import hook_files
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +59,16 @@ class Dataset:
         except FeedError as error:
             raise InputError(f"{self.reader.origin}, sample {sample.id}: {error}") from error
         group = self.reader.groups.note(index, item.group, f"{self.reader.origin}, sample {sample.id}")
-        return replace(sample, inputs=feed, repeats=repeats, group=group, steps=steps)
+        sample = replace(sample, inputs=feed, repeats=repeats, group=group, steps=steps)
+        if self.reader.fed is not None and index not in self.reader.fed:
+            self.reader.fed[index] = content_hash(sample)
+        return sample
+
+    def fed_hashes(self) -> list[bytes] | None:
+        """For samples that come from code in memory, the hash of each as it was first read."""
+        if (fed := self.reader.fed) is None:
+            return None
+        return [fed.get(index) or content_hash(self[position]) for position, index in enumerate(self.indices)]
 
     def take(self, count: int | None) -> Self:
         """The first `count` samples; all of them if there are fewer, or for None."""
@@ -107,15 +117,18 @@ class Dataset:
 
     def files(self) -> list[Path]:
         """Every file that these samples depend on, sorted."""
-        side_files = (self.source.coco, self.source.labels, self.source.classes, *map(hook_file, self.source.hooks))
-        files = {*(file for file in side_files if file and file.is_file()), *map(self.reader.file, self.indices)}
+        side_files = (self.source.coco, self.source.labels, self.source.classes, *hook_files(self.source.hooks))
+        files = {file for file in side_files if isinstance(file, Path) and file.is_file()}
+        files.update(file for file in map(self.reader.file, self.indices) if isinstance(file, Path))
         if self.reader.labels and self.reader.labels.files:
             files.update(self.reader.labels.files[index] for index in self.indices)
         return sorted(files)
 
     def cache_key(self, hashes: FileHashes) -> str | None:
         """A fingerprint of all that the samples depend on; None where that cannot be known."""
-        key = fingerprint(self.source.model_dump_json(exclude={"limit"}), self.indices, self.classes)
+        if None in (objects := [hashes.of_object(held) for held in self.source.objects]):
+            return None
+        key = fingerprint(self.source.model_dump_json(exclude={"limit"}), objects, self.indices, self.classes)
         if not self.source.hooks:
             # Class ids, and a file's place in the order, depend on other files than those in use.
             order = [str(self.reader.file(index)) for index in self.indices]
@@ -138,6 +151,14 @@ class Dataset:
             self.reader.inspect(index)
         for _ in in_file_order if self.reader.cheap else self.take(1):
             pass
+
+
+def content_hash(sample: Sample) -> bytes:
+    digest = hashlib.sha256()
+    for array in sample.inputs.values():
+        digest.update(str(array.shape).encode())
+        digest.update(str(array.tolist()).encode() if array.dtype.hasobject else array.tobytes())
+    return digest.digest()
 
 
 def _reopened(reopen: Callable[[], Dataset], indices: tuple[int, ...], witness: str) -> Dataset:

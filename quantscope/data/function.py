@@ -1,8 +1,7 @@
-"""Samples from a user's Python function."""
+"""Samples from a user's Python function, or from a sequence in memory."""
 
 import copy
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from quantscope.data.feeds import group_key, label_key
 from quantscope.data.labels import plain_label
 from quantscope.data.reader import Item, Reader
 from quantscope.runtime.hooks import LoadedHook, hook_file
+from quantscope.runtime.in_memory import InMemory, Stored
 
 
 class FunctionReader(Reader):
@@ -21,8 +21,9 @@ class FunctionReader(Reader):
         super().__init__(reference)
         self._inputs = inputs
         self._hook = LoadedHook(reference)
+        is_given = isinstance(reference, InMemory) and reference.kind == "samples"
         with self._hook.running("when called"):
-            samples = self._hook.member()
+            samples = self._hook.member if is_given else self._hook.member()
             indexable = hasattr(samples, "__len__") and hasattr(samples, "__getitem__")
             if not indexable and isinstance(samples, Iterable):
                 samples, indexable = [copy.deepcopy(sample) for sample in samples], True
@@ -38,8 +39,8 @@ class FunctionReader(Reader):
     def __len__(self) -> int:
         return self._count
 
-    def file(self, index: int) -> Path:
-        return hook_file(self.origin)
+    def file(self, index: int) -> Stored:
+        return self.origin if isinstance(self.origin, InMemory) else hook_file(self.origin)
 
     def read(self, index: int) -> Item:
         with self._hook.running(f"on sample {index}"):

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from quantscope.core import InputError, first_repeated, numeric_order
 from quantscope.data.array_files import StoredArray, open_array_file
@@ -12,6 +11,7 @@ from quantscope.data.groups import Groups, groups_from_array, unnamed_group_warn
 from quantscope.data.keys import GROUP_KEYS, NAME_KEYS, SAMPLE_KEYS, find_key, fold_key
 from quantscope.data.labels import SampleList, as_text, label_array, labels_from_array
 from quantscope.data.pairing import IdColumn, SampleIds, pair_rows
+from quantscope.runtime.in_memory import Stored
 
 
 def read_ids(arrays: Mapping[str, StoredArray], count: int) -> dict[str, list[str]]:
@@ -23,13 +23,13 @@ def read_ids(arrays: Mapping[str, StoredArray], count: int) -> dict[str, list[st
     }
 
 
-def read_stack_labels(path: Path, samples: SampleIds, classes: Classes | None, text: bool) -> SampleList:
+def read_stack_labels(path: Stored, samples: SampleIds, classes: Classes | None, text: bool) -> SampleList:
     listing, ids = _read(path, samples.count, classes, text)
     rows, warnings = pair_rows(path, [IdColumn(f"the array {key!r}", key, own) for key, own in ids.items()], samples)
     return replace(_reordered(listing, rows, path), warnings=listing.warnings + warnings)
 
 
-def read_folder_labels(path: Path, files: FileIndex, classes: Classes | None, text: bool) -> SampleList:
+def read_folder_labels(path: Stored, files: FileIndex, classes: Classes | None, text: bool) -> SampleList:
     """By an array of file names if there is one, and else in the order of the names, where that means one thing."""
     listing, ids = _read(path, len(files.names), classes, text)
     for key, written in ids.items():
@@ -70,7 +70,7 @@ def _are_alike(listing: SampleList, row: int, other: int) -> bool:
     return row == other or bool(same_label and groups.get(row) == groups.get(other))
 
 
-def _read(path: Path, count: int, classes: Classes | None, text: bool) -> tuple[SampleList, dict[str, list[str]]]:
+def _read(path: Stored, count: int, classes: Classes | None, text: bool) -> tuple[SampleList, dict[str, list[str]]]:
     arrays = open_array_file(path)
     key = find_key(arrays, GROUP_KEYS)
     warnings = unnamed_group_warnings(arrays, path.name) if len(arrays) > 1 else ()
@@ -89,7 +89,7 @@ def _read(path: Path, count: int, classes: Classes | None, text: bool) -> tuple[
     return SampleList(labels, groups, warnings), ids
 
 
-def _reordered(listing: SampleList, rows: Sequence[int], path: Path) -> SampleList:
+def _reordered(listing: SampleList, rows: Sequence[int], path: Stored) -> SampleList:
     labels, groups = listing.labels, listing.groups
     if labels and (read := labels.read):
         labels = replace(labels, read=lambda index: read(rows[index]))

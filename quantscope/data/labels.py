@@ -17,6 +17,7 @@ from quantscope.data.feeds import LABEL_KEYS
 from quantscope.data.folders import list_files
 from quantscope.data.groups import Groups
 from quantscope.data.pixels import IMAGE_SUFFIXES, read_label_image
+from quantscope.runtime.in_memory import Stored
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
@@ -131,7 +132,7 @@ def plain_label(label: Any) -> Any:
     return label.item() if isinstance(label, np.ndarray | np.generic) and label.size == 1 else label
 
 
-def label_array(path: Path, arrays: Mapping[str, StoredArray]) -> StoredArray:
+def label_array(path: Stored, arrays: Mapping[str, StoredArray]) -> StoredArray:
     keys = [key for key in LABEL_KEYS if key in arrays] or list(arrays)
     if len(keys) > 1:
         raise InputError(f"{path} holds the arrays {', '.join(arrays)}. Name the one with the labels 'label'.")

@@ -7,6 +7,7 @@ from pathlib import Path
 from quantscope.core import InputError, first_repeated, numeric_order
 from quantscope.data.keys import ID_KEYS, POSITION_KEYS, fold_key
 from quantscope.data.labels import parse_number
+from quantscope.runtime.in_memory import Stored
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ def rows_by_position(cells: Sequence[str]) -> list[int] | None:
     return [rows[number] for number in numbers] if all(number in rows for number in numbers) else None
 
 
-def pair_rows(path: Path, columns: Sequence[IdColumn], samples: SampleIds) -> tuple[list[int], tuple[str, ...]]:
+def pair_rows(path: Stored, columns: Sequence[IdColumn], samples: SampleIds) -> tuple[list[int], tuple[str, ...]]:
     """Each sample's row, and warnings. Ids that cannot be followed must at least be in order."""
     as_written = list(range(samples.count))
     named = [column for column in columns if column.heading]
@@ -62,7 +63,7 @@ def pair_rows(path: Path, columns: Sequence[IdColumn], samples: SampleIds) -> tu
     )
 
 
-def _by_stored_ids(path: Path, column: IdColumn, samples: SampleIds) -> list[int] | None:
+def _by_stored_ids(path: Stored, column: IdColumn, samples: SampleIds) -> list[int] | None:
     heading = fold_key(column.heading or "").removesuffix("s")
     namesake = next((key for key in samples.stored if fold_key(key).removesuffix("s") == heading), None)
     if (found := samples.rows_by_id(column.cells)) is None:
@@ -78,7 +79,7 @@ def _by_stored_ids(path: Path, column: IdColumn, samples: SampleIds) -> list[int
     return None if positions and counts_rows and not namesake else found[1]
 
 
-def _require_order(path: Path, column: IdColumn, samples: SampleIds) -> None:
+def _require_order(path: Stored, column: IdColumn, samples: SampleIds) -> None:
     cells = list(map(_plain, column.cells))
     fix = (
         f"Number the samples from 0 to {samples.count - 1} under the heading 'index', or save the same ids in "

@@ -3,11 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from quantscope.data.groups import Groups
 from quantscope.data.labels import Labels
+from quantscope.runtime.in_memory import Stored
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Reader(ABC):
     labels: Labels | None = None
     label_advice: str | None = None
     warnings: tuple[str, ...] = ()
+    fed: dict[int, bytes] | None = None  # by index, a hash of what was first fed, where no file vouches for it
     cheap: bool = False  # whether reading every sample takes little time beside running a model on it
 
     def __init__(self, origin: str) -> None:
@@ -44,8 +45,8 @@ class Reader(ABC):
     def read(self, index: int) -> Item: ...
 
     @abstractmethod
-    def file(self, index: int) -> Path:
-        """The file that holds this sample."""
+    def file(self, index: int) -> Stored:
+        """The file or the object that holds this sample."""
 
     def stored_group(self, index: int) -> Any:
         """The group that `read` gives this sample."""

@@ -1,15 +1,15 @@
 """Which evaluated samples are evidence of their own, and which belong together."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Self
 
 import numpy as np
 
-from quantscope.core import Array, Sample
-from quantscope.data.dataset import Dataset
+from quantscope.core import Array
+from quantscope.data.dataset import Dataset, content_hash as content_hash
 from quantscope.data.images import ImageReader
 from quantscope.runtime.cache_entry import fingerprint
 from quantscope.runtime.files import file_sha256
@@ -72,14 +72,6 @@ class Sampling:
         return cls(*(details[key] for key in keys)) if keys[0] in details else None
 
 
-def content_hash(sample: Sample) -> bytes:
-    digest = hashlib.sha256()
-    for array in sample.inputs.values():
-        digest.update(str(array.shape).encode())
-        digest.update(str(array.tolist()).encode() if array.dtype.hasobject else array.tobytes())
-    return digest.digest()
-
-
 def _identities(datasets: Sequence[Dataset]) -> list[Array]:
     """Digests that are equal for identical samples. Image files are not decoded, and read only if two share a size."""
     first = datasets[0].source
@@ -91,7 +83,7 @@ def _identities(datasets: Sequence[Dataset]) -> list[Array]:
         return [np.fromiter((bytes.fromhex(fingerprint(values)) for values in own), "S16") for own in stored]
     if not all(isinstance(dataset.reader, ImageReader) for dataset in datasets):
         return [np.fromiter(map(content_hash, dataset), "S16") for dataset in datasets]
-    files = [[(file, file.stat().st_size) for file in map(one.reader.file, one.indices)] for one in datasets]
+    files = [[(file, file.stat().st_size) for file in map(Path, map(one.reader.file, one.indices))] for one in datasets]
     sizes = Counter(size for own in files for _, size in own)
     return [np.array([file_sha256(file) if sizes[size] > 1 else size for file, size in own], "S32") for own in files]
 

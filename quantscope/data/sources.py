@@ -1,13 +1,15 @@
 """Opening the source that a config describes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from quantscope.config.data import Source
+from quantscope.config.objects import key_for
 from quantscope.core import InputError, InputSpec
-from quantscope.data.array_files import SUFFIXES
+from quantscope.data.array_files import SUFFIXES, StoredArray
 from quantscope.data.arrays import FolderReader, StackReader, find_array_files
 from quantscope.data.classes import Classes, order_warnings, read_classes
 from quantscope.data.coco import CocoReader
@@ -31,6 +33,7 @@ from quantscope.data.pairing import SampleIds
 from quantscope.data.preprocess import ArraySteps, HookSteps
 from quantscope.data.reader import Reader
 from quantscope.data.transcripts import read_file_transcripts, read_folder_transcripts, read_ordered_transcripts
+from quantscope.runtime.in_memory import InMemory, Stored
 
 
 def open_source(source: Source, inputs: Sequence[InputSpec]) -> Dataset:
@@ -43,8 +46,10 @@ def open_source(source: Source, inputs: Sequence[InputSpec]) -> Dataset:
 def open_arrays(
     path: str | Path, inputs: Sequence[InputSpec], labels: str | Path | None = None, text_labels: bool = False
 ) -> Dataset:
-    """`open_source` for a .npy file, a .npz file or a folder of them."""
-    source = Source.model_construct(arrays=Path(path), labels=Path(labels) if labels else None, text_labels=text_labels)
+    """`open_source` for a .npy file, a .npz file, a folder of them, or samples in memory."""
+    named = {key_for(path): path, "labels": labels}
+    places: dict[str, Any] = {key: one if isinstance(one, InMemory) else Path(one) for key, one in named.items() if one}
+    source = Source.model_construct(**places, text_labels=text_labels)
     return open_source(source, inputs)
 
 
@@ -59,7 +64,12 @@ def open_unchecked(source: Source, inputs: Sequence[InputSpec], with_labels: boo
     reader: Reader
     if source.coco:
         reader = CocoReader(source.coco, source.images, source.preprocess, inputs)
-    elif source.images and source.labels and source.labels.suffix.lower() == ".json" and not source.text_labels:
+    elif (
+        source.images
+        and isinstance(source.labels, Path)
+        and source.labels.suffix.lower() == ".json"
+        and not source.text_labels
+    ):
         reader = CocoReader(source.labels, source.images, source.preprocess, inputs)
     elif source.images:
         reader = _open_images(source.images, source, inputs, classes, with_labels)
@@ -68,6 +78,8 @@ def open_unchecked(source: Source, inputs: Sequence[InputSpec], with_labels: boo
     reader.warnings += order_warnings(reader.labels.classes if reader.labels else None)
     if with_labels and source.optional_labels and reader.label_advice:
         reader.warnings += (f"There are no labels, so metrics that need them are left out. {reader.label_advice}",)
+    if any(held.kind != "values" for held in source.objects):
+        reader.fed = {}
     reopen = partial(open_unchecked, source, inputs, with_labels)
     return Dataset(reader, tuple(inputs), tuple(range(len(reader))), source, reopen)
 
@@ -102,13 +114,13 @@ def _apply(listing: SampleList, reader: Reader) -> None:
 
 def _listed_files(files: FileIndex, source: Source, classes: Classes | None, with_labels: bool) -> SampleList:
     labels, text = source.labels, source.text_labels
-    if labels and not labels.is_dir() and labels.suffix.lower() not in SUFFIXES:
+    if isinstance(labels, Path) and not labels.is_dir() and labels.suffix.lower() not in SUFFIXES:
         return read_file_transcripts(labels, files) if text else read_file_table(labels, files, classes, with_labels)
     if labels is None or not with_labels:
         return SampleList()
-    if labels.is_dir() and text:
-        return read_folder_transcripts(labels, files.names)
-    if labels.is_dir():
+    if isinstance(labels, Path) and labels.is_dir():
+        if text:
+            return read_folder_transcripts(labels, files.names)
         return SampleList(labels_from_folder(labels, files.names, classes))
     return read_folder_labels(labels, files, classes, text)
 
@@ -118,8 +130,11 @@ def _open_values(source: Source, inputs: Sequence[InputSpec], classes: Classes |
     for_hook = isinstance(source.preprocess, str)
     reader: Reader
     if source.arrays is None:
-        reader = FunctionReader(str(source.python), inputs)
-    elif source.arrays.is_dir():
+        assert source.python
+        reader = FunctionReader(source.python, inputs)
+        if with_labels and source.labels:
+            _apply(_ordered_listing(reader, {}, source.labels, classes, source.text_labels), reader)
+    elif isinstance(source.arrays, Path) and source.arrays.is_dir():
         files = find_array_files(source.arrays)
         listing = _listed_files(files, source, classes, with_labels)
         reader = FolderReader(source.arrays, listing.names or files.names, inputs, for_hook)
@@ -144,18 +159,22 @@ def _open_values(source: Source, inputs: Sequence[InputSpec], classes: Classes |
     return reader
 
 
-def _stack_listing(stack: StackReader, path: Path | None, classes: Classes | None, text: bool) -> SampleList:
-    samples = SampleIds(stack.origin, len(stack), read_ids(stack.stored.spare, len(stack)))
-    if path is None:
-        listing = SampleList()
-    elif path.is_dir():
-        raise InputError(f"The samples in {stack.origin} have no names to find in {path}. Give the labels as an array.")
-    elif path.suffix.lower() in SUFFIXES:
-        listing = read_stack_labels(path, samples, classes, text)
-    elif text:
-        listing = read_ordered_transcripts(path, samples)
-    else:
-        listing = read_ordered_table(path, samples, classes)
+def _ordered_listing(
+    reader: Reader, spare: Mapping[str, StoredArray], path: Stored, classes: Classes | None, text: bool
+) -> SampleList:
+    """For samples that have an order, and perhaps ids among their `spare` arrays, but no files of their own."""
+    samples = SampleIds(reader.origin, len(reader), read_ids(spare, len(reader)))
+    if isinstance(path, Path) and path.is_dir():
+        raise InputError(
+            f"The samples in {reader.origin} have no names to find in {path}. Give the labels as an array."
+        )
+    if isinstance(path, InMemory) or path.suffix.lower() in SUFFIXES:
+        return read_stack_labels(path, samples, classes, text)
+    return read_ordered_transcripts(path, samples) if text else read_ordered_table(path, samples, classes)
+
+
+def _stack_listing(stack: StackReader, path: Stored | None, classes: Classes | None, text: bool) -> SampleList:
+    listing = _ordered_listing(stack, stack.stored.spare, path, classes, text) if path else SampleList()
     if listing.labels is None and stack.stored.label:
         return replace(listing, labels=labels_from_array(stack.stored.label, len(stack), stack.origin, classes, text))
     return listing

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 
 from quantscope.config.data import Source
 from quantscope.config.scheme import Scheme
@@ -88,7 +89,11 @@ def input_shapes(
     shapes = [spec.shape for spec in inputs]
     fixed = all(shape is not None and all(isinstance(size, int) for size in shape[1:]) for shape in shapes)
     # In a folder of arrays or from a function, even the first axis may vary: it need not be a batch.
-    is_stacked = not (source.python or isinstance(source.preprocess, str) or (source.arrays and source.arrays.is_dir()))
+    is_stacked = not (
+        source.python
+        or isinstance(source.preprocess, str)
+        or (isinstance(source.arrays, Path) and source.arrays.is_dir())
+    )
     fixed &= is_stacked or all(not shape or isinstance(shape[0], int) for shape in shapes)
     for position in range(1 if fixed else len(samples)):
         yield {name: values.shape for name, values in state.first(samples[position]).inputs.items()}

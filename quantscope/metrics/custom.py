@@ -1,6 +1,8 @@
-"""A metric that a user wrote, named as `file.py:Class`."""
+"""A metric that a user wrote, named as `file.py:Class` or given as an object."""
 
+import inspect
 import re
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,10 @@ from quantscope.metrics.intervals import Statistic
 from quantscope.metrics.metric import Metric, NonFinite, ScoreError, as_numbers, overflowed, step_of_coarse_results
 from quantscope.metrics.records import SampleRecord, Table
 from quantscope.runtime.hooks import LoadedHook
+from quantscope.runtime.in_memory import InMemory
+
+_MEMBERS = ("name", "direction", "unit", "score", "aggregate", "needs_labels")
+_LABEL_PARAMETERS = ("label", "labels", "target", "y", "y_true")
 
 
 class MeanScore(Metric):
@@ -42,11 +48,13 @@ class CustomMetric(MeanScore):
     def __init__(self, reference: str) -> None:
         self._reference, self._hook = reference, LoadedHook(reference)
         with self._hook.running("when created"):
-            instance = self._hook.member()
+            is_made = isinstance(reference, InMemory) and not isinstance(reference.value, type)
+            instance = _with_defaults(reference) if isinstance(reference, InMemory) and is_made else self._hook.member()
             name, direction, unit, score, self._aggregate, needs_labels = (
-                getattr(instance, key, None)
-                for key in ("name", "direction", "unit", "score", "aggregate", "needs_labels")
+                getattr(instance, key, None) for key in _MEMBERS
             )
+        if is_made and direction is None:
+            direction, self.states_direction = "higher", False
         if not isinstance(name, str) or not re.fullmatch(r"\w[\w .@%+-]*", name):
             raise InputError(f"The metric {reference} needs a plain name. In the class, write: name = 'my_metric'")
         if direction not in ("higher", "lower"):
@@ -103,3 +111,18 @@ class CustomMetric(MeanScore):
                 f"The aggregate method of {self._reference} does not follow its weights: it gives {weighted:g} with "
                 f"weights, and {expected:g} with the samples repeated as often. Count sample i weights[i] times."
             )
+
+
+def _with_defaults(held: InMemory) -> SimpleNamespace:
+    """A plain function is the `score`. One whose second parameter is named for the label gets that, not the sample."""
+    own = {key: value for key in _MEMBERS if (value := getattr(held.value, key, None)) is not None}
+    members = {"name": held.label, "unit": "", "score": held.value} | own
+    try:
+        names = list(inspect.signature(score := members["score"]).parameters)
+    except (TypeError, ValueError):  # it is compiled, or no function, which the caller reports
+        names = []
+    if names[:1] in (["label"], ["labels"], ["y_true"]):  # as scikit-learn has it
+        raise TypeError(f"a metric takes the prediction first, and then {names[0]}")
+    if len(names) > 1 and names[1] in _LABEL_PARAMETERS:
+        members |= {"score": lambda prediction, sample: score(prediction, sample.label), "needs_labels": True}
+    return SimpleNamespace(**members)

@@ -25,6 +25,7 @@ class Metric(ABC):
     """A figure that is computed from small per-sample records, under any weighting of the samples."""
 
     higher_is_better = True
+    states_direction = True
     unit = ""
     needs_labels = True
     bounds = (-math.inf, math.inf)

@@ -20,6 +20,7 @@ from quantscope.metrics.roc import RocAuc
 from quantscope.metrics.segmentation import MeanIou
 from quantscope.metrics.text import ErrorRate
 from quantscope.results import MetricResult
+from quantscope.runtime.in_memory import InMemory
 
 BUILT_IN: Mapping[str, Metric] = {
     metric.name: metric
@@ -225,7 +226,7 @@ def score_interval(metric: Metric, outcomes: Outcomes, k: float, confidence: flo
 def _create(name: str) -> Metric:
     if name in BUILT_IN:
         return BUILT_IN[name]
-    if name.rpartition(":")[0].endswith(".py"):
+    if isinstance(name, InMemory) or name.rpartition(":")[0].endswith(".py"):
         return CustomMetric(name)
     raise InputError(
         f"There is no metric {name!r}. Did you mean {nearest(name, BUILT_IN)}? "

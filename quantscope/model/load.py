@@ -17,6 +17,7 @@ from quantscope.model.passes.qdq import is_qdq, rounding_points, strip_qdq
 from quantscope.model.read import read_model
 from quantscope.model.recorded import Recorded
 from quantscope.model.session import OrtSession
+from quantscope.runtime.in_memory import Stored
 from quantscope.runtime.shards import map_samples
 
 # Folding reorders float32 sums, which moves outputs by about 100 dB; a wrong rewrite moves them by far more.
@@ -33,7 +34,7 @@ class Model:
     `recorded` holds the encodings of a model that was quantized already. `warnings` say how the baseline is not fp32.
     """
 
-    path: Path
+    path: Stored
     files: tuple[Path, ...]
     inputs: tuple[InputSpec, ...]
     graph: Graph
@@ -111,7 +112,7 @@ class Model:
 
 
 def load_model(
-    path: Path,
+    path: Stored,
     shapes: Mapping[str, Sequence[int]] | None = None,
     shapes_key: str = "model.shapes",
     keep: Collection[str] = (),
@@ -129,11 +130,11 @@ def _computed_by_both(names: list[str], before: Graph, after: Graph) -> list[str
     return [name for name in names if name in before.producers and name in after.producers]
 
 
-def _cannot_load(path: Path, error: EngineError) -> InputError:
+def _cannot_load(path: Stored, error: EngineError) -> InputError:
     return InputError(f"{path}: {error} Export a model that onnxruntime runs, with standard operators.")
 
 
-def _load(path: Path, shapes: Mapping[str, Sequence[int]], shapes_key: str, keep: Collection[str]) -> Model:
+def _load(path: Stored, shapes: Mapping[str, Sequence[int]], shapes_key: str, keep: Collection[str]) -> Model:
     file = read_model(path, lambda inputs: _with_shapes(inputs, shapes, shapes_key))
     declared, recorded = file.graph, file.recorded
     _refuse_unsupported(declared)

@@ -17,6 +17,7 @@ from quantscope.model.graph import Graph, Node, nested_graphs
 from quantscope.model.passes.qonnx import expand_qonnx
 from quantscope.model.proto import CONVERSION_ERRORS, from_proto
 from quantscope.model.recorded import Recorded
+from quantscope.runtime.in_memory import InMemory, Stored
 
 OLDEST_OPSET = 7
 # They end the names of the Transpose nodes that a .tflite file does not have: to channels last, and to first.
@@ -37,18 +38,18 @@ class ParsedModel:
     inner: frozenset[str] = frozenset()
 
 
-def read_model(path: Path, sized: Callable[[tuple[InputSpec, ...]], tuple[InputSpec, ...]]) -> ParsedModel:
+def read_model(path: Stored, sized: Callable[[tuple[InputSpec, ...]], tuple[InputSpec, ...]]) -> ParsedModel:
     """`sized` fixes free dimensions of the inputs. Error messages leave the model's path to the caller."""
     if is_tflite(path):
         from quantscope.model.tflite.translate import translate  # the schema package is slow to import
 
         graph, recorded, inner = translate(_content(path), sized)
-        return ParsedModel(graph, (path,), recorded, inner)
+        return ParsedModel(graph, _files(path), recorded, inner)
     graph, files = read_graph(path)
     return ParsedModel(expand_qonnx(replace(graph, inputs=sized(graph.inputs))), files)
 
 
-def tflite_inputs(path: Path) -> tuple[InputSpec, ...]:
+def tflite_inputs(path: Stored) -> tuple[InputSpec, ...]:
     """With None for each free size."""
     from quantscope.model.tflite.flatbuffer import parse
 
@@ -58,14 +59,14 @@ def tflite_inputs(path: Path) -> tuple[InputSpec, ...]:
         raise InputError(f"{path}: {error}") from error
 
 
-def is_tflite(path: Path) -> bool:
-    return _content(path, 8)[4:] == b"TFL3"
+def is_tflite(path: Stored) -> bool:
+    return isinstance(path, Path) and _content(path, 8)[4:] == b"TFL3"
 
 
-def read_graph(path: Path) -> tuple[Graph, tuple[Path, ...]]:
+def read_graph(path: Stored) -> tuple[Graph, tuple[Path, ...]]:
     """An ONNX model's graph, and the files that it came from."""
-    model = _parse(path)
-    files = {path: None}
+    model = parse_model(path)
+    files = dict.fromkeys(_files(path))
 
     def read_tensor(tensor: onnx.TensorProto) -> Array:
         try:
@@ -119,7 +120,13 @@ def _named_after_calls(graph: Graph, calls: Sequence[onnx.NodeProto]) -> Graph:
     return replace(graph, nodes=tuple(renamed.get(node, node) for node in graph.nodes))
 
 
-def _content(path: Path, count: int = -1) -> bytes:
+def _files(path: Stored) -> tuple[Path, ...]:
+    return (path,) if isinstance(path, Path) else ()
+
+
+def _content(path: Stored, count: int = -1) -> bytes:
+    if isinstance(path, InMemory):
+        return path.model_bytes()
     try:
         with path.open("rb") as file:
             return file.read(count)
@@ -128,12 +135,15 @@ def _content(path: Path, count: int = -1) -> bytes:
         raise InputError(message) from error
 
 
-def _parse(path: Path) -> onnx.ModelProto:
+def parse_model(path: Stored) -> onnx.ModelProto:
+    """Without its external data. One in memory is copied, so that the caller's stays as it is."""
     content = _content(path)
     if content.startswith(b"version https://git-lfs"):
         raise InputError("this is a Git LFS pointer, not the model. Run `git lfs pull`.")
     not_onnx = InputError("this is not an ONNX model, or it was cut short. Copy it again, or export it to ONNX.")
-    if path.suffix.lower() == ".tflite":
+    if isinstance(path, InMemory):
+        not_onnx = InputError("it has no graph or no opset. Give a whole model, as onnx.load returns it.")
+    elif path.suffix.lower() == ".tflite":
         not_onnx = InputError(
             "this is not a .tflite model, or its start is damaged. Copy it again, or convert it again."
         )
@@ -156,7 +166,11 @@ def _tensors_inside_nodes(main: onnx.GraphProto) -> list[onnx.TensorProto]:
     return tensors
 
 
-def _read_external(tensor: onnx.TensorProto, model: Path) -> tuple[Path, Array]:
+def _read_external(tensor: onnx.TensorProto, model: Stored) -> tuple[Path, Array]:
+    if isinstance(model, InMemory):
+        raise InputError(
+            "its weights are still in files of their own. Give its path, or load it with its external data."
+        )
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location, offset = Path(entries["location"]), int(entries.get("offset", 0))
     if location.is_absolute() or ".." in location.parts:

@@ -35,7 +35,8 @@ def summary_markdown(report: Report) -> str:
     if rest := [f"{name}: {note}" for name, run in report.runs.items() if not run.trace for note in run.notes]:
         parts += ["### Notes", _bullets(rest)]
     if report.evidence:
-        model, config = report.evidence.inputs[0].sha256, report.evidence.config_sha256
+        held = [one.sha256 for one in report.evidence.in_memory if one.role == "model.path" and one.sha256]
+        model, config = held[0] if held else report.evidence.inputs[0].sha256, report.evidence.config_sha256
         parts.append(f"SHA-256: model {markdown_code(model[:16])}, config {markdown_code(config[:16])}.")
     return "\n\n".join(filter(None, parts)) + "\n"
 

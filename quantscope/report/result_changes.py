@@ -80,16 +80,20 @@ def _hashes(report: Report) -> dict[str, list[str]]:
     hashes: dict[str, list[str]] = {}
     for digest in report.evidence.inputs if report.evidence else ():
         hashes.setdefault(digest.role, []).append(digest.sha256)
+    for held in report.evidence.in_memory if report.evidence else ():
+        # As for files, a data set has one role.
+        role = ".".join(held.role.split(".")[:2]) if held.role.startswith("data.") else held.role.removesuffix(".path")
+        hashes.setdefault(role, []).append(held.sha256 or "unknown")
     return {role: sorted(values) for role, values in hashes.items()}
 
 
 def _samples(result: SavedResult, run: str) -> tuple[Any, ...]:
-    """What two runs must share to be paired: the data's files, and the samples taken from them."""
+    """What two runs must share to be paired: the data, the samples taken, and what code in memory made of them."""
     is_trace = result.report.runs[run].source == "trace"
     roles = (f"traces.{run}.inputs", f"traces.{run}.labels") if is_trace else ("data.eval",)
     indices = result.details.get(f"{run}/samples" if is_trace else "samples")
-    hashes = _hashes(result.report)
-    return [hashes.get(role) for role in roles], None if indices is None else indices.tolist()
+    hashes, fed = _hashes(result.report), result.details.get(f"{run}/fed" if is_trace else "fed")
+    return [hashes.get(role) for role in roles], *(None if one is None else one.tolist() for one in (indices, fed))
 
 
 def _paired_intervals(old: SavedResult, before: str, new: SavedResult, after: str) -> dict[str, Interval]:
@@ -131,6 +135,9 @@ def _changed_inputs(old: Report, new: Report) -> Iterator[str]:
     before, after = _hashes(old), _hashes(new)
     if changed := [role for role in before | after if before.get(role) != after.get(role)]:
         yield f"Files that differ: {', '.join(changed)}."
+    held = [one for report in (old, new) if report.evidence for one in report.evidence.in_memory]
+    if unknown := dict.fromkeys(one.role for one in held if one.sha256 is None):
+        yield f"In memory and not hashed, so they may differ: {', '.join(unknown)}."
 
 
 def _changed_settings(old: Report, new: Report) -> Iterator[str]:

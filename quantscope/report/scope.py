@@ -46,6 +46,10 @@ def not_checked(report: Report) -> list[ScopeNote]:
     if report.target and report.target.approximates:
         text = f"The profile of target {report.target.name} approximates some of the hardware."
         statements.append(ScopeNote(text, report.target.approximates))
+    held = report.evidence.in_memory if report.evidence else []
+    if unhashed := [f"{one.role}: {one.name}" for one in held if one.sha256 is None]:
+        text = "These inputs were in memory, and cannot be hashed or verified. Nothing that needs them was cached."
+        statements.append(ScopeNote(text, unhashed))
     statements += _merged({name: list(_run_not_checked(run)) for name, run in report.runs.items()})
     if report.verdict and (others := tuple(name for name, run in report.runs.items() if not run.gating)):
         statements.append(ScopeNote("Judged for information only, and no part of the verdict.", runs=others))

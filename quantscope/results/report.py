@@ -1,17 +1,25 @@
 """What `report.json` holds. docs/figures.md defines each figure; None means undefined, and is never a pass."""
 
-from typing import Any, Literal, TypeAlias
+import operator
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, PrivateAttr
 
+from quantscope.core import InputError, nearest, printable
 from quantscope.results.along_time import AlongTime
 from quantscope.results.compilation import BuildSummary
 from quantscope.results.history import EarlierSignoff, Override
 from quantscope.results.inspection import PlacedLayer
 from quantscope.results.mac_split import MacSplit
+from quantscope.results.origin import LayerTensors, Origin, OriginLink
 from quantscope.results.record import Record
 from quantscope.results.signoff import Basis, Digests, Objection, RuleResult, Shifts, TargetFacts, Verdict
+from quantscope.results.tables import dataframe, record_html
 from quantscope.results.trace import FLOAT32_DB, DeviceSummary, MatchedBy, TraceSummary
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 Status: TypeAlias = Literal["ok", "exact", "nonfinite", "zero_reference", "shape_mismatch", "data_dependent"]
 LayerArithmetic: TypeAlias = Literal["integer", "simulated", "float"]
@@ -209,3 +217,114 @@ class Report(Record):
     target: TargetFacts | None = None
     evidence: Digests | None = None
     config: dict[str, Any]
+    _link: OriginLink = PrivateAttr(OriginLink())
+
+    def layers_dataframe(self, run: str | None = None) -> "DataFrame":
+        """A row for each layer of each run, or of one: `run`, then the fields of `Row`."""
+        return self.to_dataframe("layers", run)
+
+    def metrics_dataframe(self, run: str | None = None) -> "DataFrame":
+        """A row for each metric of each run, or of one: `run`, `metric`, `baseline`, then those of `MetricResult`."""
+        return self.to_dataframe("metrics", run)
+
+    def to_dataframe(self, table: str | None = None, run: str | None = None) -> "DataFrame":
+        """The runs' `layers`, which is the default, `outputs`, `metrics`, `findings` or `rules`."""
+        runs = self.runs if run is None else {run: self.runs[self._run_name(run)]}
+        if table == "metrics":
+            rows = (
+                {"run": name, "metric": metric, "baseline": self._baseline_of(own, metric), **result.model_dump()}
+                for name, own in runs.items()
+                for metric, result in own.metrics.items()
+            )
+            return dataframe(rows, ["run", "metric", "baseline", *MetricResult.model_fields])
+        kinds: dict[str, type[Record]] = {"layers": Row, "outputs": Row, "findings": Finding, "rules": RuleResult}
+        if (table := table or "layers") not in kinds:
+            raise InputError(f"A report has no table {table!r}. It has: metrics, {', '.join(kinds)}.")
+        rows = ({"run": name, **one.model_dump()} for name, own in runs.items() for one in getattr(own, table))
+        return dataframe(rows, ["run", *kinds[table].model_fields])
+
+    def tensors(self, layer: str, sample: int | None = None, run: str | None = None) -> LayerTensors:
+        """A layer's baseline and quantized output on one sample, dequantized. They are computed again.
+
+        `layer` is the name of a layer, a node or a tensor. `sample` is a position in the data as it was given, as
+        `worst_sample` is; by default the first of `compared_samples`. `run` may be left out if there is only one.
+        Raises `InputError` if the model or the data is no longer what was evaluated.
+        """
+        if isinstance(sample, str):
+            raise InputError(f"`sample` is a number, not {sample!r}. Write tensors(layer, sample=0, run='int8').")
+        name = self._run_name(run)
+        rows = [*self.runs[name].layers, *self.runs[name].outputs]
+        known = {node: row for row in rows for node in row.nodes} | {row.tensor: row for row in rows}
+        known |= {row.name: row for row in reversed(rows)}
+        if layer not in known:
+            raise InputError(f"Run {name} has no layer {layer!r}. Did you mean {nearest(str(layer), known)!r}?")
+        compared = self.compared_samples(name)
+        try:
+            index = compared[0] if sample is None else _whole(sample)
+        except TypeError as error:
+            raise InputError(
+                f"`sample` is a whole number, not a {type(sample).__name__}. Give its position."
+            ) from error
+        return self.origin().tensors(name, known[layer].tensor, index)
+
+    def compared_samples(self, run: str | None = None) -> list[int]:
+        """The samples behind the layers' figures, by their positions in the data. All schemes have the same."""
+        shared = next((name for name, own in self.runs.items() if own.source != "trace"), None)
+        return self.origin().compared_samples(self._run_name(run or shared))
+
+    def origin(self) -> Origin:
+        if self._link.origin is None:
+            raise InputError("This report is only its figures. Get it from quantscope.evaluate, or from load_report.")
+        return self._link.origin
+
+    def with_origin(self, origin: Origin) -> Self:
+        report = self.model_copy()
+        report._link = OriginLink(origin)
+        return report
+
+    def __repr__(self) -> str:
+        return "\n".join(map(printable, self._summary()))
+
+    __str__ = __repr__
+
+    def _repr_html_(self) -> str:
+        if self._link.origin:
+            return self._link.origin.html(self)
+        return record_html("Report", {"summary": [line.strip() for line in self._summary()]})
+
+    def _summary(self) -> Iterator[str]:
+        yield f"Report on {self.samples.evaluated:,} samples, verdict: {self.verdict or 'none'}"
+        for name, run in self.runs.items():
+            figures = [
+                f"{row.tensor} {row.status if row.sqnr_db is None or row.status != 'ok' else f'{row.sqnr_db:.1f} dB'}"
+                for row in sorted(run.outputs, key=_worst_first)[:1]
+            ]
+            for metric, result in run.metrics.items():
+                change = "" if result.delta is None else f" ({result.delta:+.4f})"
+                figures.append(f"{metric} {'undefined' if result.value is None else f'{result.value:.4f}'}{change}")
+            yield f"  {name}: {', '.join(figures)}, {len(run.findings)} finding(s)"
+        yield from (f"  Warning: {warning}" for warning in self.warnings)
+
+    def _run_name(self, run: str | None) -> str:
+        if run is None and len(self.runs) == 1:
+            return next(iter(self.runs))
+        if run not in self.runs:
+            problem = "Choose a run" if run is None else f"There is no run {run!r}"
+            raise InputError(f"{problem}. Pass `run` with one of: {', '.join(self.runs)}.")
+        return run
+
+    def _baseline_of(self, run: Run, metric: str) -> float | None:
+        """A trace has samples of its own, and so a baseline of its own."""
+        if run.source != "trace" and metric in self.baseline.metrics:
+            return self.baseline.metrics[metric]
+        result = run.metrics[metric]
+        return None if result.value is None or result.delta is None else result.value - result.delta
+
+
+def _whole(number: Any) -> int:
+    """pandas makes a column of whole numbers float once it has a gap."""
+    return int(number) if isinstance(number, float) and number.is_integer() else operator.index(number)
+
+
+def _worst_first(row: Row) -> tuple[bool, bool, float]:
+    return row.status not in ("nonfinite", "shape_mismatch"), row.sqnr_db is None, row.sqnr_db or 0

@@ -141,12 +141,24 @@ class Digest(Record):
     files: int | None = None
 
 
+class ObjectDigest(Record):
+    """An input that was a Python object, at the config's key `role`. `sha256` is of its content.
+
+    It is None for code, and for a sequence that runs code. Nothing that depends on such an input was cached.
+    """
+
+    role: str
+    name: str
+    sha256: str | None
+
+
 class Digests(Record):
     """The hashes behind a report. `config_sha256` is that of its own `config`, as compact JSON with sorted keys."""
 
     inputs: list[Digest]
     config_sha256: str
     encodings_sha256: str | None = None
+    in_memory: list[ObjectDigest] = []
 
 
 class TargetFacts(Record):

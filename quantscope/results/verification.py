@@ -7,11 +7,14 @@ from quantscope.results.record import Record
 
 
 class Check(Record):
-    """One recorded hash against its file. For a folder, `differing` names the files that changed or went missing."""
+    """One recorded hash against its file. For a folder, `differing` names the files that changed or went missing.
+
+    An input that was in memory is `unchecked` if it has no hash, or if it was not given again.
+    """
 
     role: str
     path: str
-    status: Literal["ok", "changed", "missing"]
+    status: Literal["ok", "changed", "missing", "unchecked"]
     files: int | None = None
     differing: list[str] = []
 

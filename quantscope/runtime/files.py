@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from quantscope.core import InputError
+from quantscope.runtime.in_memory import InMemory
 
 
 class Stamp(NamedTuple):
@@ -35,16 +36,23 @@ def file_sha256(path: Path) -> str:
 
 
 class FileHashes:
-    """The SHA-256 of each file that one command asks for, read once. It can tell later whether any has changed."""
+    """The SHA-256 of each file or object that a command asks for, read once. It can tell whether any has changed."""
 
     def __init__(self) -> None:
         self._began_ns = time.time_ns()
         self._known: dict[Path, tuple[Stamp, str]] = {}
+        self._objects: dict[InMemory, str | None] = {}
 
     def __getitem__(self, path: Path) -> str:
         if path not in self._known:
             self._known[path] = stamp(path), file_sha256(path)
         return self._known[path][1]
+
+    def of_object(self, held: InMemory) -> str | None:
+        """None if it cannot be hashed. Nothing that depends on such an object may be cached, or vouched for."""
+        if held not in self._objects:
+            self._objects[held] = held.sha256()
+        return self._objects[held]
 
     def predates(self, path: Path) -> bool:
         """Whether the file was last written before the command began."""
@@ -52,4 +60,6 @@ class FileHashes:
 
     def unchanged(self) -> bool:
         known = list(self._known.items())
+        if any(sha256 and held.sha256() != sha256 for held, sha256 in list(self._objects.items())):
+            return False
         return all(stamp(path) == hashed and hashed.changed_ns <= self._began_ns for path, (hashed, _) in known)

@@ -1,10 +1,10 @@
-"""Loading and calling users' Python code, named as `file.py:name`."""
+"""Loading and calling users' Python code, named as `file.py:name` or given as an object."""
 
 import copy
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any
 from quantscope.core import InputError, nearest
 from quantscope.runtime.files import file_sha256
 from quantscope.runtime.hook_modules import HookModules
+from quantscope.runtime.in_memory import InMemory, stands_for_object
 
 # Users' code need not be thread-safe: only one call into it runs at a time.
 _LOCK = threading.RLock()
@@ -33,8 +34,18 @@ class HookScope:
 _scope: ContextVar[HookScope] = ContextVar("hook_scope")
 
 
+def is_hook(name: str) -> bool:
+    """Whether it is the user's own code, and not the name of something built in."""
+    return ":" in name or stands_for_object(name)
+
+
 def hook_file(reference: str) -> Path:
     return Path(reference.rpartition(":")[0]).absolute()
+
+
+def hook_files(references: Iterable[object]) -> list[Path]:
+    """The files of those that name one."""
+    return [hook_file(one) for one in references if isinstance(one, str) and ":" in one]
 
 
 @contextmanager
@@ -77,17 +88,25 @@ class LoadedHook:
 
     def __init__(self, reference: str) -> None:
         self.reference = reference
-        file, name = self._file, self._name = hook_file(reference), reference.rpartition(":")[2]
+        self._importable: Callable[[], AbstractContextManager[object]] = nullcontext
+        if isinstance(reference, InMemory):
+            self._name, self.member = reference.label, reference.value
+        else:
+            self._name = reference.rpartition(":")[2]
+            self._load(hook_file(reference), self._name)
+
+    def _load(self, file: Path, name: str) -> None:
         try:
             source = file.read_bytes()
         except OSError as error:
             raise InputError(f"Cannot read the hook file {file}: {error.strerror}. Check the path.") from error
         with _LOCK:
             scope = _scope.get(HookScope()).folders
-            self._modules = scope[file.parent] = scope.get(file.parent) or HookModules(file.parent)
-            self._modules.prepare(file)
+            modules = scope[file.parent] = scope.get(file.parent) or HookModules(file.parent)
+            modules.prepare(file)
+        self._importable = modules.importable
         with self.running("while loading"):
-            members = vars(self._modules.load(file, source))
+            members = vars(modules.load(file, source))
         if name not in members:
             closest = nearest(name, (key for key, value in members.items() if callable(value)))
             fix = f"Did you mean {closest}?" if closest else "Define it there."
@@ -109,13 +128,15 @@ class LoadedHook:
     @contextmanager
     def running(self, when: str) -> Iterator[None]:
         """Run a block that enters the user's code: alone, able to import its neighbours, with errors as InputError."""
-        with _LOCK, self._modules.importable():
+        with _LOCK, self._importable():
             try:
                 yield
             except (Exception, SystemExit) as error:
                 message = error.msg if isinstance(error, SyntaxError) else str(error)
                 cause = f"{type(error).__name__}: {message}".rstrip(":. ")
-                place = _place(error, self._file)
+                place = (
+                    self.reference if isinstance(self.reference, InMemory) else _place(error, hook_file(self.reference))
+                )
                 raise InputError(f"{place}: the hook {self._name} failed {when}: {cause}. Fix the hook.") from error
 
 

@@ -31,6 +31,11 @@ def check_metric_limit(
         hint = f", or write {nearest(name, scoreboard.metrics)!r}" if scoreboard.metrics else ""
         raise InputError(f"{where}: the metric {name!r} is not measured. Add it to `metrics` and run eval{hint}.")
     metric = scoreboard.metrics[name]
+    if not metric.states_direction:
+        raise InputError(
+            f"{where}: the metric {name} does not say which way is better, so no limit can judge it. "
+            "Give it as {'score': function, 'direction': 'higher'}, or with 'lower'."
+        )
     if each == "class" and not has_classes(metric):
         raise InputError(
             f"{where}: {name} has no classes. Give each sample's class as its `group`, and use `each: group`."

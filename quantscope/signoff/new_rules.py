@@ -15,6 +15,7 @@ from quantscope.results import Report
 from quantscope.results.history import EarlierSignoff
 from quantscope.runtime.files import file_sha256
 from quantscope.runtime.hooks import hook_file
+from quantscope.runtime.in_memory import stands_for_object
 from quantscope.signoff.checksums import values_sha256
 from quantscope.signoff.verdict import sign_off
 
@@ -63,6 +64,8 @@ def _scoreboard(report: Report, signoff: Signoff, imported: Mapping[Path, str]) 
     is_named = any(rule.metric in own for rule in signoff.rules)
     if not is_named and all(result.confidence == signoff.confidence for result in own.values()):
         return Scoreboard([name for name in names if name in BUILT_IN])
+    if held := next(filter(stands_for_object, names), None):
+        raise InputError(f"These rules need the metric {held}, which a result does not keep. Evaluate again with them.")
     recorded = {digest.sha256 for digest in report.evidence.inputs} if report.evidence else set()
     recorded |= set(imported.values())
     for file in (*(hook_file(name) for name in names if name not in BUILT_IN), *filter(Path.exists, imported)):

@@ -14,9 +14,9 @@ from quantscope.config.root import Config
 from quantscope.data.folders import list_files
 from quantscope.results import Report
 from quantscope.results.history import Override
-from quantscope.results.signoff import Digest, Digests, TargetFacts
+from quantscope.results.signoff import Digest, Digests, ObjectDigest, TargetFacts
 from quantscope.runtime.files import FileHashes, file_sha256
-from quantscope.runtime.hooks import held_paths, hook_file, imported_files
+from quantscope.runtime.hooks import held_paths, hook_files, imported_files
 from quantscope.runtime.module_files import named_in
 from quantscope.signoff.checksums import READ_BY_A_HOOK, Checksums, hash_config_file, listing_sha256, values_sha256
 from quantscope.targets.profile import Target
@@ -46,12 +46,14 @@ class Provenance:
         for role, path in _named_paths(config):
             by_role.setdefault(role, []).extend(_files_in(path, output) if path.is_dir() else [path])
         self._inputs, listings = _digests(by_role, hashes)
+        self._objects = object_digests(config, hashes)
         self._checksums = Checksums(listings=listings, config_file=config_file and hash_config_file(config_file))
 
     def added_to(self, report: Report, target: Target, encodings: str | None) -> Report:
         """`encodings` is the text of `encodings.json`."""
         digests = Digests(
             inputs=self._inputs,
+            in_memory=self._objects,
             config_sha256=values_sha256(report.config),
             encodings_sha256=None if encodings is None else hashlib.sha256(encodings.encode()).hexdigest(),
         )
@@ -69,7 +71,7 @@ class Provenance:
         hooks += [device.runner for device in config.devices.values() if device.is_hook]
         read = imported_files()
         # A file that was written during the run is the hook's own log or scratch.
-        code = [path for path in (*map(hook_file, hooks), *read) if path.suffix == ".py" and hashes.predates(path)]
+        code = [path for path in (*hook_files(hooks), *read) if path.suffix == ".py" and hashes.predates(path)]
         named = held_paths().union(*map(named_in, code))
         read = {path: file_sha256(path) for path in named - known if hashes.predates(path)} | read
         digests, listings = _digests({READ_BY_A_HOOK: sorted(read.keys() - known)}, read)
@@ -77,6 +79,12 @@ class Provenance:
             maps = _map_files(Path(checksums.config_file.path), config)
             digests += [Digest(role=role, path=str(path), sha256=hashes[path]) for role, path in maps]
         return checksums.model_copy(update={"indirect_inputs": digests, "listings": checksums.listings | listings})
+
+
+def object_digests(config: Config, hashes: FileHashes) -> list[ObjectDigest]:
+    """The tuning data has no part in an evaluation."""
+    used = {role: held for role, held in config.objects.items() if not role.startswith("data.tune.")}
+    return [ObjectDigest(role=role, name=str(held), sha256=hashes.of_object(held)) for role, held in used.items()]
 
 
 def _map_files(config_file: Path, config: Config) -> Iterator[tuple[str, Path]]:
@@ -108,12 +116,10 @@ def _named_paths(config: Config) -> Iterator[tuple[str, Path]]:
     """Files and folders that the config names beside the models and the data, each with its key."""
     if config.target not in builtin_targets():
         yield "target", Path(config.target)
-    if isinstance(config.postprocess, str):
-        yield "postprocess", hook_file(config.postprocess)
-    yield from (("metrics", hook_file(name)) for name in config.metrics if ":" in name)
-    yield from (
-        (f"devices.{name}.runner", hook_file(one.runner)) for name, one in config.devices.items() if one.is_hook
-    )
+    yield from (("postprocess", file) for file in hook_files([config.postprocess]))
+    yield from (("metrics", file) for file in hook_files(config.metrics))
+    for name, device in config.devices.items():
+        yield from ((f"devices.{name}.runner", file) for file in hook_files([device.runner]))
     for name, scheme in config.schemes.items():
         if scheme.compile:
             yield from ((f"schemes.{name}.compile", file) for file in scheme.compile.files)

@@ -15,12 +15,14 @@ from quantscope.results.files import ENCODINGS_FILE, REPORT_FILE, read_report
 from quantscope.results.history import Override
 from quantscope.results.verification import Check, Verification
 from quantscope.runtime.files import file_sha256
+from quantscope.runtime.in_memory import InMemory
 from quantscope.signoff.checksums import CHECKSUMS_FILE, Checksums, listing_sha256, read_checksums, values_sha256
 from quantscope.signoff.disclosure import replaced_rules
 from quantscope.signoff.new_rules import rule_changes
 
 
-def verify_folder(folder: Path, moved: Mapping[Path, Path]) -> Verification:
+def verify_folder(folder: Path, moved: Mapping[Path, Path], objects: Mapping[str, InMemory]) -> Verification:
+    """`objects` are given again for the inputs that were in memory, by their keys in the config."""
     checksums = read_checksums(folder)
     if checksums is None:
         checks = [Check(role="result", path=str(folder / CHECKSUMS_FILE), status="missing")]
@@ -32,7 +34,11 @@ def verify_folder(folder: Path, moved: Mapping[Path, Path]) -> Verification:
     # What a changed report says about its inputs proves nothing.
     if not any(check.path == str(folder / REPORT_FILE) and check.status == "changed" for check in checks):
         report = read_report(folder)
-        checks = [*_check_inputs(folder, report, checksums or Checksums(), moved), *checks]
+        checks = [
+            *_check_inputs(folder, report, checksums or Checksums(), moved),
+            *_check_objects(report, objects),
+            *checks,
+        ]
         config = next((check for check in checks if check.role == "config"), None)
         overrides = report.overrides or []
         if config and config.status == "ok":
@@ -48,6 +54,9 @@ def _notes(report: Report, config: Check | None, overrides: list[Override]) -> I
         yield "The config was given in code, so no file vouches for its settings. They are in report.json."
     elif report.overrides is None:
         yield "The version that made this result did not record --set. Its settings are in report.json."
+    for digest in report.evidence.in_memory if report.evidence else ():
+        if digest.sha256 is None:
+            yield f"{digest.role} was {digest.name}, which cannot be hashed. For a result to verify, name a file."
     source = config.path if config else "the config"
     if any(map(_is_rule, overrides)):
         verdict = report.verdict or "none"
@@ -68,10 +77,14 @@ def _is_rule(override: Override) -> bool:
 
 def _has_hooks(config: Mapping[str, Any]) -> bool:
     sources = [source for source in config["data"].values() if isinstance(source, dict)]
-    in_data = any(isinstance(source.get(key), str) for source in sources for key in ("python", "preprocess"))
+    in_data = any(_is_in_a_file(source.get(key)) for source in sources for key in ("python", "preprocess"))
     passes = [entry for one in config["schemes"].values() for entry in (one.get("compile") or {}).get("passes", ())]
     names = [*config["metrics"], *(entry if isinstance(entry, str) else next(iter(entry)) for entry in passes)]
-    return in_data or isinstance(config.get("postprocess"), str) or any(":" in name for name in names)
+    return in_data or any(map(_is_in_a_file, (config.get("postprocess"), *names)))
+
+
+def _is_in_a_file(hook: Any) -> bool:
+    return isinstance(hook, str) and ":" in hook
 
 
 def _with_rules_of(config_file: Path, report: Report, overrides: list[Override]) -> list[Override]:
@@ -101,6 +114,15 @@ def _check_inputs(folder: Path, report: Report, checksums: Checksums, moved: Map
     yield Check(role="resolved config", path=str(folder / REPORT_FILE), status="ok" if is_intact else "changed")
     if report.evidence.encodings_sha256:
         yield _check_file("encodings", folder / ENCODINGS_FILE, report.evidence.encodings_sha256)
+
+
+def _check_objects(report: Report, objects: Mapping[str, InMemory]) -> Iterator[Check]:
+    for digest in report.evidence.in_memory if report.evidence else ():
+        if digest.sha256 is None or digest.role not in objects:
+            yield Check(role=digest.role, path=digest.name, status="unchecked")
+        else:
+            is_same = objects[digest.role].sha256() == digest.sha256
+            yield Check(role=digest.role, path=digest.name, status="ok" if is_same else "changed")
 
 
 def _check_file(role: str, path: Path, sha256: str) -> Check:

@@ -59,7 +59,7 @@ class ImportedEncodings(NamedTuple):
 def import_encodings(path: Path, model: Model, network: Network, target: Target) -> ImportedEncodings:
     """The encodings of a QDQ, AIMET, TensorRT or TIDL file."""
     path = Path(path)
-    if model.recorded and path.is_file() and path.samefile(model.path):
+    if model.recorded and model.files and path.is_file() and path.samefile(model.path):
         return ImportedEncodings(model.recorded, [])
     if path.is_file() and is_tflite(path):
         raise InputError(f"{path} is a whole model, and its encodings are not carried over to another. {RUN_THE_FILE}")

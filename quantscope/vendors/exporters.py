@@ -14,10 +14,11 @@ from quantscope.core import EngineError, InputError, claim
 from quantscope.model import Graph, Model, Network, Node
 from quantscope.model.passes.opset import WORKING_OPSET
 from quantscope.model.proto import to_proto
-from quantscope.model.read import is_tflite
+from quantscope.model.read import is_tflite, parse_model
 from quantscope.quant import LayerSettings, Plan
 from quantscope.quant.fallback import steps_on_cpu
 from quantscope.results import ExportFormat
+from quantscope.runtime.in_memory import Stored
 
 # Protobuf's limit is 2 GB, and the nodes need some of it.
 _LARGEST_INLINE_BYTES = 1900 * 2**20
@@ -96,10 +97,10 @@ def node_names(graph: Graph) -> dict[Node, str]:
     return {node: claim(node.name, taken, "_") for node in named_first}
 
 
-def _save_graph(graph: Graph, plan: Plan, original: Path, path: Path) -> list[str]:
+def _save_graph(graph: Graph, plan: Plan, original: Stored, path: Path) -> list[str]:
     """Write and check the file. It keeps the output shapes and metadata of `original`. Returns the files' names."""
     model = to_proto(graph)
-    source = onnx.ModelProto() if is_tflite(original) else onnx.load(original, load_external_data=False)
+    source = onnx.ModelProto() if is_tflite(original) else parse_model(original)
     names = node_names(graph)
     for proto, node in zip(model.graph.node, graph.nodes, strict=True):
         proto.name = names[node]

@@ -8,7 +8,7 @@ from quantscope.model.read import model_files
 
 def device_files(source: DeviceSource) -> tuple[Path, ...]:
     """Its model may be in any format, or a folder."""
-    if source.model is None:
+    if not isinstance(source.model, Path):
         return ()
     if source.model.is_dir():
         return tuple(sorted(path for path in source.model.rglob("*") if path.is_file()))

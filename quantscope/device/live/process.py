@@ -1,4 +1,4 @@
-"""A runner's process, seen from the command: every call has a time limit, and every failure a cause."""
+"""A runner's process or thread, seen from the command: every call has a time limit, and every failure a cause."""
 
 import os
 import signal
@@ -7,15 +7,17 @@ import subprocess
 import sys
 import tempfile
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from quantscope.config.devices import DeviceSource
 from quantscope.core import InputError, Sample
-from quantscope.device.live.worker import Reply
+from quantscope.device.live.worker import Reply, serve
 from quantscope.runtime import codec
 from quantscope.runtime.hooks import note_imported
+from quantscope.runtime.in_memory import InMemory
 
 _START = "from quantscope.device.live.worker import main; main()"
 _STANDARD_ERROR = 2
@@ -24,28 +26,14 @@ _CLOSING_SECONDS = 30
 _LAST_CALL_SECONDS = 3
 
 
-class RunnerProcess:
+class RunnerChannel(ABC):
     """An open runner. `opened` is what it said of itself. One thread may call `run` while another stops it."""
 
     def __init__(self, source: DeviceSource, model: Path) -> None:
         self._source, self._busy = source, threading.Lock()
         self._is_stopping = False
         self._channel, theirs = socket.socketpair()
-        lifeline, self._lifeline = os.pipe()
-        # Vendors' runtimes print a lot. What the user's own class prints is meant to be seen.
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        output = _STANDARD_ERROR if source.is_hook else self._log
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-c", _START, str(theirs.fileno()), str(lifeline)],
-                pass_fds=[theirs.fileno(), lifeline],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-                start_new_session=True,  # so that whatever it starts, such as ssh, ends with it
-            )
-        os.close(lifeline)
+        self._start(theirs)
         try:
             self.opened = self._call(
                 (source.runner, model, source.options), f"while loading {model.name}", "load_timeout"
@@ -82,14 +70,16 @@ class RunnerProcess:
         """Call it once no thread uses the runner."""
         self._kill()
         self._channel.close()
-        self._log.close()
-        os.close(self._lifeline)
 
-    def _kill(self) -> None:
-        if self._process.returncode is None:
-            with suppress(ProcessLookupError):  # another thread got there first
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
+    @abstractmethod
+    def _start(self, theirs: socket.socket) -> None:
+        """Serve the runner on this end of the channel, and take it over."""
+
+    @abstractmethod
+    def _kill(self) -> None: ...
+
+    @abstractmethod
+    def _ending(self) -> str: ...
 
     def _call(self, request: object, when: str, limit: str, meanwhile: Callable[[], None] = lambda: None) -> Reply:
         seconds = getattr(self._source, limit)
@@ -112,9 +102,62 @@ class RunnerProcess:
             raise InputError(f"the runner failed {when}: {reply.error}")
         return reply
 
+
+class RunnerProcess(RunnerChannel):
+    """A runner in a process of its own, so that a hang or a crash ends only the runner."""
+
+    def _start(self, theirs: socket.socket) -> None:
+        lifeline, self._lifeline = os.pipe()
+        # Vendors' runtimes print a lot. What the user's own class prints is meant to be seen.
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        output = _STANDARD_ERROR if self._source.is_hook else self._log
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-c", _START, str(theirs.fileno()), str(lifeline)],
+                pass_fds=[theirs.fileno(), lifeline],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                start_new_session=True,  # so that whatever it starts, such as ssh, ends with it
+            )
+        os.close(lifeline)
+
+    def release(self) -> None:
+        super().release()
+        self._log.close()
+        os.close(self._lifeline)
+
+    def _kill(self) -> None:
+        if self._process.returncode is None:
+            with suppress(ProcessLookupError):  # another thread got there first
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+
     def _ending(self) -> str:
         code = self._process.returncode
         self._log.seek(0)
         last = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
         how = f"by a signal ({signal.strsignal(-code)})." if code < 0 else f"with exit code {code}."
         return f"{how} It last printed: {last}" if last else how
+
+
+class RunnerThread(RunnerChannel):
+    """A runner whose class is in memory, which no other process has. One that hangs is left behind, not killed."""
+
+    def _start(self, theirs: socket.socket) -> None:
+        held = self._source.runner
+        assert isinstance(held, InMemory)
+
+        def work() -> None:
+            with theirs, suppress(OSError, EOFError):  # the command has given up, and has said why
+                serve(theirs, held)
+
+        threading.Thread(target=work, name="quantscope runner", daemon=True).start()
+
+    def _kill(self) -> None:
+        with suppress(OSError):  # it is shut already
+            self._channel.shutdown(socket.SHUT_RDWR)
+
+    def _ending(self) -> str:
+        return "without an answer."

@@ -14,7 +14,7 @@ from quantscope.config.devices import DeviceSource
 from quantscope.core import Array, Frame, InputError, Sample, Shape, Tensor
 from quantscope.device.live.journal import Answer, Journal
 from quantscope.device.live.outputs import OutputMatch, holds, match_outputs
-from quantscope.device.live.process import RunnerProcess
+from quantscope.device.live.process import RunnerChannel
 from quantscope.model.host import HostSession
 from quantscope.runtime.shards import progress_bar
 
@@ -31,7 +31,7 @@ class Recording:
     def __init__(
         self,
         source: DeviceSource,
-        process: RunnerProcess,
+        process: RunnerChannel,
         journal: Journal,
         baseline: Baseline,
         samples: Sequence[Sample],

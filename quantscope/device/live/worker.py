@@ -17,6 +17,7 @@ import numpy as np
 from quantscope.core import Encoding, InputError, QuantscopeError, Tensor
 from quantscope.runtime import codec
 from quantscope.runtime.hooks import LoadedHook, hook_file, hook_scope, imported_files
+from quantscope.runtime.in_memory import InMemory
 from quantscope.runtime.plugins import load_plugin, registered_runners
 
 
@@ -32,12 +33,12 @@ class Reply:
     imported: dict[Path, str] = field(default_factory=dict)
 
 
-def serve(channel: socket.socket) -> None:
-    """The first request opens the runner, the next ones run it, and None closes it."""
+def serve(channel: socket.socket, held: InMemory | None = None) -> None:
+    """The first request opens the runner, the next ones run it, and None closes it. `held` is a class in memory."""
     reference, model, options = codec.decode(channel.recv_into)
     with hook_scope(), ExitStack() as stack:
         try:
-            runner = _runner_class(reference, stack)(model, options)
+            runner = (held.value if held else _runner_class(reference, stack))(model, options)
             if not callable(getattr(runner, "run", None)):
                 raise InputError("it has no method run(inputs, all_layers). Add one.")
             runtime, in_order = getattr(runner, "runtime", None), getattr(runner, "in_order", False) is True

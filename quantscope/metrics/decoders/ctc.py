@@ -12,6 +12,7 @@ from quantscope.config.decoders import CtcOptions
 from quantscope.core import Array, Sample
 from quantscope.metrics.decoders.vocabulary import read_vocabulary
 from quantscope.metrics.metric import ScoreError
+from quantscope.runtime.in_memory import InMemory, Stored
 
 # In order of preference: fairseq's and Hugging Face's models use their padding token.
 _BLANKS = ("<blank>", "<blk>", "[blank]", "<ctc_blank>", "[ctcblank]", "blank", "<eps>", "", "<pad>", "[pad]")
@@ -34,8 +35,8 @@ class CtcDecoder:
     `classes` is the data's file of class names, which serves as the vocabulary unless the options have one.
     """
 
-    def __init__(self, options: CtcOptions, classes: Path | None) -> None:
-        source = options.vocabulary or classes
+    def __init__(self, options: CtcOptions, classes: Stored | None) -> None:
+        source = options.vocabulary or (tuple(map(str, classes.value)) if isinstance(classes, InMemory) else classes)
         self._options = options
         self._tokens = read_vocabulary(source) if isinstance(source, Path) else list(source or ())
         # Among word pieces, `blank` is a word.

@@ -37,7 +37,7 @@ def write(request: ExportRequest) -> WrittenFiles:
     lacking = (layer for layer in request.network.layers if not layer.bias and settings[layer.name].corrects_bias)
     is_rewritten |= graph is not plan.network.graph or any(plan.by_name[layer.name].bias for layer in lacking)
     needs_model = is_rewritten or _has_nameless_float_layer(plan) or request.model.recorded is not None
-    needs_model |= request.network.host is not None or is_tflite(request.model.path)
+    needs_model |= request.network.host is not None or is_tflite(request.model.path) or not request.model.files
     options, warnings = _compile_options(plan, settings, max(request.calibration_samples, 1), needs_model)
     written = request.save_model(graph, "model_tidl.onnx") if needs_model else WrittenFiles()
     has_ranges = options["tensor_bits"] != 32
