@@ -12,7 +12,7 @@ from quantscope.core import printable
 def tune_command(
     path: ConfigPath, scheme: SchemeName = None, output: Output = None, overrides: Overrides = None
 ) -> None:
-    """Find the cheapest per-layer settings that reach the config's goal. Exits 1 if none do."""
+    """Find the cheapest per-layer settings that reach the config's goal. Exits 1 if it is missed."""
     config, output = open_config(path, overrides, output)
     result = quantscope.tune(config, scheme, output=output, progress=True)
     _print(result, output)
@@ -21,11 +21,7 @@ def tune_command(
 
 
 def _print(result: "quantscope.Tuning", output: Path | None) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
+    from quantscope.report.text_table import print_table, terminal
     from quantscope.report.wording import tuning_verdict
     from quantscope.results.tuning import TUNED_CONFIG_FILE
 
@@ -41,14 +37,12 @@ def _print(result: "quantscope.Tuning", output: Path | None) -> None:
     if result.goal.max_weight_bytes is not None:
         columns["weight_bytes"] = ("weight bytes", ",")
     columns["cost"] = ("cost", ".3f")
-    table = Table("step of the search", box=box.SIMPLE_HEAD, show_edge=False)
-    for heading, _ in columns.values():
-        table.add_column(Text(heading), justify="right")
+    header, rows = ["step of the search", *(heading for heading, _ in columns.values())], []
     for step in result.curve:
         figures = ((getattr(step.figures, key), form) for key, (_, form) in columns.items())
         cells = ("-" if value is None else format(value, form) for value, form in figures)
-        table.add_row(Text(printable(step.description)), *cells)
-    Console(highlight=False).print(table)
+        rows.append([step.description, *cells])
+    print_table(terminal(), header, rows, right=range(1, len(header)), names=0)
     say(result.method, *(f"Warning: {warning}" for warning in result.warnings), tuning_verdict(result))
     if output:
         path, folder = (shlex.quote(str(one)) for one in (output / TUNED_CONFIG_FILE, output))

@@ -11,7 +11,7 @@ from quantscope.commands.schemes import measure_schemes
 from quantscope.config.data import Source
 from quantscope.config.root import Compare, Config, TuneGoal
 from quantscope.config.scheme import Scheme
-from quantscope.core import InputError
+from quantscope.core import InputError, Precision
 from quantscope.data import Dataset, Splits, open_splits
 from quantscope.data.sampling import Sampling
 from quantscope.metrics import Scorer
@@ -45,6 +45,7 @@ def run_tuning(config: Config, scheme_name: str | None, output: Path | None, pro
     with staged(output) as folder:
         experiment = open_experiment(config)
         name, scheme = experiment.scheme(scheme_name)
+        _require_integers(name, experiment.resolve(name, scheme).scheme)
         experiment.engines.check(scheme)
         planner = SchemePlanner(experiment.network, experiment.target, experiment.calibration, progress)
         task = TuningTask(
@@ -70,6 +71,19 @@ def run_tuning(config: Config, scheme_name: str | None, output: Path | None, pro
             (folder / TUNED_CONFIG_FILE).write_text(text, encoding="utf-8", newline="\n")
             write_json(folder / TUNING_FILE, result.model_dump(mode="json"))
     return result
+
+
+def _require_integers(name: str, scheme: Scheme) -> None:
+    if scheme.precision is None:
+        raise InputError(
+            f"schemes.{name} has fixed encodings, and `tune` chooses its own for a float model. Make the fp32 model "
+            "the config's `model`, and start from a scheme with `precision: int8` and no `encodings`."
+        )
+    if not Precision.named(scheme.precision).is_integer:
+        raise InputError(
+            f"schemes.{name} has precision {scheme.precision}, and `tune` chooses integer settings. "
+            "Start from `precision: int8`."
+        )
 
 
 def _checked_metric(goal: TuneGoal, config: Config) -> str | None:

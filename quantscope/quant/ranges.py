@@ -76,8 +76,9 @@ def _binned_error(lower: Array, upper: Array, counts: Array, grid: Grid, low: Ar
     codes = [np.clip(np.rint(edge), first, last) for edge in (start, stop)]
     before, after = start - codes[0], stop - codes[1]
     within_one_code = (before**2 + before * after + after**2) / 3
+    cubes = after**2 * after - before**2 * before  # numpy's general power is many times slower
     with np.errstate(invalid="ignore", divide="ignore"):
-        across_codes = ((codes[1] - codes[0]) / 12 + (after**3 - before**3) / 3) / (stop - start)
+        across_codes = ((codes[1] - codes[0]) / 12 + cubes / 3) / (stop - start)
     return float(np.sum(counts * np.where(codes[0] == codes[1], within_one_code, across_codes)) * scale**2)
 
 

@@ -28,7 +28,8 @@ def config_text(config: Config, trail: Sequence[Point], heading: Sequence[str]) 
     keys["data"]["eval"].pop("limit", None)
     heading = [*heading, *limit_notes(config)]
     keys.get("signoff", {}).pop("runs", None)
-    comments = [f"# {line}" for text in heading for line in textwrap.wrap(printable(text), _WIDTH)]
+    wrapper = textwrap.TextWrapper(_WIDTH, break_long_words=False, break_on_hyphens=False)
+    comments = [f"# {line}" for text in heading for line in wrapper.wrap(printable(text))]
     body = yaml.safe_dump(keys, sort_keys=False, default_flow_style=None, allow_unicode=True, width=math.inf)
     scheme = [f"    {line}" for line in _scheme_lines(trail)]
     return "\n".join([*comments, body.rstrip(), "schemes:", f"  {TUNED_SCHEME}:", *scheme]) + "\n"

@@ -1,6 +1,6 @@
 """A whole search: the findings' fixes, lower weights, free settings, then precision, and then fewer rules."""
 
-from quantscope.core import InputError, Precision
+from quantscope.core import InputError
 from quantscope.quant.cost import relative_cost
 from quantscope.results import Tuning
 from quantscope.tuning.condensing import condense
@@ -24,12 +24,6 @@ _REACH_OF_LAYER_SETTINGS_DB = 6.0
 
 def tune(task: TuningTask, engine: str) -> tuple[Tuning, list[Point]]:
     """The result, and the steps that led to it. `engine` names what `task.open_engine` opens."""
-    precision = task.resolve(task.scheme).scheme.precision
-    if precision is None or not Precision.named(precision).is_integer:
-        has = "fixed encodings" if precision is None else f"precision {precision}"
-        raise InputError(
-            f"schemes.{task.name} has {has}, and `tune` chooses integer settings. Start from `precision: int8`."
-        )
     tuner, halves = open_tuner(task)
     if task.goal.max_weight_bytes is None:
         _require_cost(task, relative_cost(tuner.plan(task.scheme)))
