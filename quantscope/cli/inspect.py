@@ -19,7 +19,7 @@ _FALLBACKS = {
 
 def inspect_command(
     model: Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx or .tflite file.", show_default=False)],
-    target: Annotated[str, typer.Option(metavar="NAME", help="A target profile, or its path.", show_default=False)],
+    target: Annotated[str, typer.Option(metavar="NAME", help="Such as tidl or rknn, or a path.", show_default=False)],
     shape: Annotated[
         list[str] | None, typer.Option(metavar="INPUT=1,3,224,224", help="The sizes of an input with dynamic axes.")
     ] = None,

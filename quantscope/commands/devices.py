@@ -1,6 +1,7 @@
 """Runs a config's live devices: the whole evaluation set for outputs and metrics, the compared samples as a trace."""
 
 import logging
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
@@ -9,11 +10,12 @@ from tempfile import TemporaryDirectory
 
 from quantscope.commands.experiment import Experiment
 from quantscope.commands.export import export_request
+from quantscope.commands.traces import describe_run, measure_with_expected
 from quantscope.compare.along_time import time_rows
 from quantscope.compare.baseline import Baseline
+from quantscope.compare.baseline_outputs import BaselineOutputs
 from quantscope.compare.measure import Measurer
 from quantscope.config.devices import DeviceSource
-from quantscope.config.root import BASELINE
 from quantscope.core import Array, InputError
 from quantscope.device.diagnosis.diagnosis import diagnose
 from quantscope.device.live.files import device_files
@@ -23,11 +25,8 @@ from quantscope.device.live.recording import Recording
 from quantscope.device.live.run import as_device_run
 from quantscope.device.live.taps import TracedSteps, as_trace, changed_outputs, trace_map
 from quantscope.device.matching.matched import MatchedTrace
-from quantscope.device.run import describe_trace
-from quantscope.device.traces import OpenedTrace, measure_trace, trace_details
-from quantscope.findings.uneven import uneven_findings
+from quantscope.device.traces import OpenedTrace, trace_details
 from quantscope.metrics import Scorer
-from quantscope.metrics.paired import Paired
 from quantscope.quant import Plan
 from quantscope.results import Run
 from quantscope.results.trace import DeviceSummary
@@ -64,23 +63,20 @@ def run_device(
             first, matched, no_metrics, notes, sampling, source.expected, position_of=steps.position_of
         )
         diagnosis = diagnose(matched, range(compared), experiment.target, plan)
-        with ExitStack() as stack:
-            expected = None
-            if plan and source.expected:
-                expected = plan, stack.enter_context(closing(experiment.open_engine(source.expected, plan)))
-            layers = measure_trace(name, opened, diagnosis, None, expected, experiment.loaded, config.compare, False)
+        layers = measure_with_expected(experiment, name, opened, diagnosis, None, plans, progress=False)
         changed = changed_outputs(recording, baseline)
 
         measurer = Measurer(baseline, {name: recording}, scorer, config.compare, counted=counted)
-        measured = measurer.measure(samples, progress=False)
+        # The schemes' pass may have kept the baseline's outputs. Keeping them here would only slow the device down.
+        kept = BaselineOutputs(experiment.cache_keys.baseline_outputs, total_bytes=sys.maxsize)
+        measured = measurer.measure(samples, progress=False, outputs=kept)
         own, tapped = measured.statistics[name], layers.statistics[name]
         own = replace(own, layers=tapped.layers, local=tapped.local, plots=tapped.plots, profiles=tapped.profiles)
         measured.statistics = layers.statistics | {name: own}
         opened = replace(opened, dataset=dataset, scorer=scorer)
-        paired = Paired(measured.records[name], measured.records[BASELINE], sampling)
-        uneven = uneven_findings(experiment.network, own, scorer, paired, dataset, config.seed)
-        predicted = runs.get(source.expected or "")
-        traced = describe_trace(name, opened, diagnosis, None, measured, config.seed, folder, uneven, predicted)
+        traced = describe_run(
+            experiment, name, opened, diagnosis, None, measured, folder, runs.get(source.expected or "")
+        )
     summary = DeviceSummary(
         runner=_runner_name(source),
         runtime=process.opened.runtime,
@@ -89,7 +85,7 @@ def run_device(
         cpu_nodes=list(recording.cpu_nodes),
         changed_by_taps=changed,
     )
-    run = as_device_run(traced, summary, recording.matches)
+    run = as_device_run(traced, summary, recording.matches, recording.closing_fault)
     run = run.model_copy(update={"along_time": time_rows(own.along_time, experiment.network.state)})
     return run, trace_details(name, opened, measured)
 

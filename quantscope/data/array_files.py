@@ -17,7 +17,7 @@ from typing import IO, Any, Protocol
 import numpy as np
 from numpy.lib import format as npy
 
-from quantscope.core import Array, InputError
+from quantscope.core import Array, InputError, unreadable
 from quantscope.core.npy import read_header
 from quantscope.runtime.in_memory import InMemory, Stored, as_numpy
 
@@ -163,6 +163,6 @@ def _reading(origin: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise InputError(f"Cannot read {origin}: {error.strerror}. Check the path and its permissions.") from error
+        raise unreadable(origin, error) from error
     except _DAMAGE as error:
         raise InputError(f"{origin} is damaged ({error}). Copy or save it again.") from error

@@ -51,8 +51,8 @@ def answer(
     source = _largest_error([row for row in layers if row.tensor not in spoilt])
     if compared < samples:
         source += (
-            f" Only the first {compared} of {samples} samples were judged: for all, pass `--samples all`, "
-            "or set `compare.samples`."
+            f" Only the first {compared} of {samples} samples were judged: for all, set `compare.samples: all`, "
+            "or give `quantscope compare` the flag `--samples all`."
         )
     if reasons := list(find_gaps(diagnosis, layers, outputs, missing_outputs)):
         return "unknown", f"No fault shows, but the trace cannot rule one out: {'; '.join(reasons)}.{source}"

@@ -7,7 +7,7 @@ from functools import partial
 from quantscope.core import Tensor, claim
 from quantscope.device.matching.matched import MatchedTrace
 from quantscope.model.host import HostSession
-from quantscope.vendors.trace import TraceEntry
+from quantscope.vendors.trace import TraceEntry, read_together
 
 
 def with_host_outputs(matched: MatchedTrace, user_map: Mapping[str, str | None]) -> MatchedTrace:
@@ -20,9 +20,9 @@ def with_host_outputs(matched: MatchedTrace, user_map: Mapping[str, str | None])
         return matched
     session = HostSession(network.graph, host, network.dtypes)
 
-    def read(output: str, position: int) -> Tensor:
-        given = {name: matched.read(name, position).as_operand() for name in host.handed_over}
-        return Tensor.plain(session.run(matched.feed(position), given)[output])
+    @read_together
+    def read(position: int) -> dict[str, Tensor]:
+        return session.run(matched.feed(position), {name: matched.read(name, position) for name in host.handed_over})
 
     taken = {entry.name for entry in trace.entries}
     added = {claim(f"{name} (host)", taken): name for name in missing}

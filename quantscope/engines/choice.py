@@ -96,4 +96,4 @@ def input_shapes(
     )
     fixed &= is_stacked or all(not shape or isinstance(shape[0], int) for shape in shapes)
     for position in range(1 if fixed else len(samples)):
-        yield {name: values.shape for name, values in state.first(samples[position]).inputs.items()}
+        yield state.first(samples[position]).shapes

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from quantscope.core import Array, Feed, InputSpec, listing
+from quantscope.core import Feed, InputSpec, Tensor, listing
 from quantscope.model.graph import Graph
 from quantscope.model.layers import Layer
 from quantscope.model.session import OrtSession
@@ -51,7 +51,8 @@ class HostSession:
         self._graph = graph.extract([name for name in graph.outputs if name in host.tensors], given)
         self._session = OrtSession(self._graph)
 
-    def run(self, inputs: Feed, handed_over: Mapping[str, Array]) -> dict[str, Array]:
-        """The outputs that the host computes, from a prepared sample and real values."""
-        known = {**inputs, **handed_over}
-        return self._session.run({spec.name: np.asarray(known[spec.name], spec.dtype) for spec in self._graph.inputs})
+    def run(self, inputs: Feed, handed_over: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The outputs that the host computes, from a prepared sample and the device's tensors."""
+        known = {**inputs, **{name: tensor.as_operand() for name, tensor in handed_over.items()}}
+        feed = {spec.name: np.asarray(known[spec.name], spec.dtype) for spec in self._graph.inputs}
+        return {name: Tensor.plain(values) for name, values in self._session.run(feed).items()}

@@ -143,6 +143,8 @@ def parse_model(path: Stored) -> onnx.ModelProto:
     not_onnx = InputError("this is not an ONNX model, or it was cut short. Copy it again, or export it to ONNX.")
     if isinstance(path, InMemory):
         not_onnx = InputError("it has no graph or no opset. Give a whole model, as onnx.load returns it.")
+    elif path.suffix.lower() in (".yaml", ".yml"):
+        not_onnx = InputError("this is a config, where a model is wanted. Give the .onnx or .tflite file.")
     elif path.suffix.lower() == ".tflite":
         not_onnx = InputError(
             "this is not a .tflite model, or its start is damaged. Copy it again, or convert it again."

@@ -158,5 +158,7 @@ def _flattened(value: Any, key: str) -> Iterator[tuple[str, Any]]:
 
 
 def _shortened(value: Any) -> str:
-    text = "unset" if value is None else value if isinstance(value, str) else json.dumps(value)
+    if isinstance(value, str):  # a layer's name, or a path, is of use only whole
+        return value
+    text = "unset" if value is None else json.dumps(value)
     return text if len(text) <= _LONGEST_VALUE else f"...{text[3 - _LONGEST_VALUE :]}"

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from quantscope.report.wording import counted
 from quantscope.results import Report, Run
+from quantscope.signoff.tensor_rules import without_signal
 
 
 @dataclass(frozen=True)
@@ -112,12 +113,12 @@ def _gaps(run: Run) -> Iterator[tuple[Sequence[str], str, str, bool]]:
     nodes = [f"{node.name} ({node.op})" for node in run.float_nodes]
     yield nodes, "node", "In float under every scheme, which hides their error: {}.", True
     yield run.uncompared_layers, "layer", "Without a twin in the baseline, so not compared: {}.", True
-    for status, text in (
-        ("data_dependent", "Chosen by the data, as after NMS"),
-        ("zero_reference", "All zeros in the baseline"),
-    ):
-        skipped = [row.name for row in run.layers if row.status == status]
-        yield skipped, "layer", text + ", so skipped by rules: {}.", False
+    chosen = [row.name for row in run.layers if row.status == "data_dependent"]
+    yield chosen, "layer", "Chosen by the data, as after NMS, so skipped by rules: {}.", False
+    silent = [(without_signal(row), row.name) for row in run.layers if row.status == "zero_reference"]
+    for kind in dict.fromkeys(kind for kind, _ in silent):
+        names = [name for own, name in silent if own == kind]
+        yield names, "layer", f"{kind.capitalize()} in the baseline, so skipped by rules: {{}}.", False
     doubtful = [f"{row.trace_name} as {row.name}" for row in run.layers if row.doubtful]
     yield doubtful, "tensor", "Matched with doubt: {}.", True
     if device := run.device:

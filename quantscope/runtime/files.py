@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from quantscope.core import InputError
+from quantscope.core import unreadable
 from quantscope.runtime.in_memory import InMemory
 
 
@@ -32,7 +32,7 @@ def file_sha256(path: Path) -> str:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
+        raise unreadable(path, error) from error
 
 
 class FileHashes:

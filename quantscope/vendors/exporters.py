@@ -124,7 +124,7 @@ def _save_graph(graph: Graph, plan: Plan, original: Stored, path: Path) -> list[
         metadata["quantscope.needs_cpu"] = "1"
     helper.set_model_props(model, metadata | {"quantscope.plan_hash": plan.hash})
 
-    is_large = sum(value.nbytes for value in graph.constants.values()) > _LARGEST_INLINE_BYTES
+    is_large = graph.constant_bytes > _LARGEST_INLINE_BYTES
     weights = f"{path.name}.data"
     onnx.save(model, path, save_as_external_data=is_large, location=weights)
     try:

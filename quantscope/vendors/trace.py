@@ -1,10 +1,14 @@
 """A device's dump on disk, as every vendor's reader gives it, and its batches as single samples."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 
 from quantscope.core import Encoding, Shape, Tensor
+
+# One for each thread that measures.
+_RECENT_SAMPLES = 8
 
 
 @dataclass(frozen=True)
@@ -76,3 +80,9 @@ def _split(entry: TraceEntry, parts: int) -> TraceEntry:
 
     assert entry.shape
     return replace(entry, read=read, shape=(1, *entry.shape[1:]))
+
+
+def read_together(read_all: Callable[[int], Mapping[str, Tensor]]) -> Callable[[str, int], Tensor]:
+    """Reads by name and position, for tensors that are only made together, as the host's outputs are."""
+    recent = lru_cache(_RECENT_SAMPLES)(read_all)
+    return lambda name, position: recent(position)[name]

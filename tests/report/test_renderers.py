@@ -7,11 +7,13 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import jsonschema
+import numpy as np
 import pytest
 import yaml
 from made_up import device, judged, report, row, run
 from markdown_it import MarkdownIt
 from rich.console import Console
+from tiny import normal, save_model
 
 import quantscope
 from quantscope.core.names import printable
@@ -21,6 +23,7 @@ from quantscope.report.junit import junit_xml
 from quantscope.report.markdown import summary_markdown
 from quantscope.report.plain_text import markdown_table
 from quantscope.report.save import spreadsheet_cell
+from quantscope.report.scope import not_checked
 from quantscope.report.side_by_side import side_by_side
 from quantscope.report.terminal import print_summary
 from quantscope.results.difference import Change, Difference
@@ -114,6 +117,18 @@ def test_the_terminal_keeps_a_long_name_whole_on_the_line_of_its_figures(width, 
     change = Change(run="int8", kind="layer", subject=name, old="31.5", new="12.5", regression=False)
     print_difference(Difference(old="a", new="b", regression=False, context=[], changes=[change]))
     assert [name in line for line in capsys.readouterr().out.splitlines() if "12.5" in line] == [True]
+
+
+def test_a_mask_is_not_called_all_zeros(tmp_path):
+    text = """m (float[N, 4] x) => (float[N, 4] y, float[N, 4] z) {
+        hidden = Less(x, zero)  [mask] m = Where(hidden, low, zero)  [add] s = Add(x, m)  [softmax] y = Softmax(s)
+        [dead] z = Mul(x, zero) }"""
+    model = save_model(tmp_path, text, zero=np.float32(0), low=np.float32(-1e9))
+    np.savez(data := tmp_path / "data.npz", x=normal(12, 4))
+    keys = {"data": {"eval": {"arrays": str(data)}}, "schemes": {"half": {"precision": "bf16"}}}
+    result = quantscope.evaluate({"model": str(model), "engine": "onnxruntime", **keys})
+    notes = {note.text.partition(" in the baseline")[0]: note.names for note in not_checked(result)}
+    assert (notes["A mask or not finite"], notes["All zeros"]) == (("mask",), ("dead",))
 
 
 def test_the_terminal_says_once_what_holds_for_several_runs():

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from quantscope.config.devices import DeviceSource
 from quantscope.core import InputError, Sample
-from quantscope.device.live.worker import Reply, serve
+from quantscope.device.live.worker import LIST_IMPORTS, Reply, serve
 from quantscope.runtime import codec
 from quantscope.runtime.hooks import note_imported
 from quantscope.runtime.in_memory import InMemory
@@ -50,9 +50,14 @@ class RunnerChannel(ABC):
             raise InputError(f"the runner was stopped {when}.")
         return self._call((dict(sample.inputs), all_layers), when, "timeout", meanwhile)
 
-    def finish(self) -> None:
-        """Close a runner that has done its work."""
-        note_imported(self._call(None, "while closing", "timeout").imported, "The runner")
+    def finish(self) -> str | None:
+        """Close a runner that has done its work. Its answers stand even if that fails, so the failure is returned."""
+        note_imported(self._call(LIST_IMPORTS, "after its last sample", "timeout").imported, "The runner")
+        try:
+            self._call(None, "while closing", "timeout")
+        except InputError as error:
+            return str(error)
+        return None
 
     def stop(self) -> None:
         """End it in any state, so that a call in another thread returns. One that answers may tidy its board."""

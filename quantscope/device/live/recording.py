@@ -42,6 +42,7 @@ class Recording:
         self.matches: dict[str, OutputMatch] = {}
         self.cpu_nodes: dict[str, None] = {}
         self.reused: set[int] = set()
+        self.closing_fault: str | None = None
         self._fp32: dict[tuple[Shape, ...], dict[str, Array]] = {}
         self._host: HostSession | None = None
         self._done: set[int] = set()
@@ -61,7 +62,7 @@ class Recording:
             try:
                 yield
                 recorded.result()
-                self._process.finish()
+                self.closing_fault = self._process.finish()
             except BaseException as error:
                 self._end(error)
                 self._process.stop()
@@ -94,10 +95,7 @@ class Recording:
         tensors = self._restored(
             {one.name: self.journal.read(answer, one.name) for one in self.matches.values()}, sample
         )
-        if self._host:
-            computed = self._host.run(sample.inputs, {name: one.as_operand() for name, one in tensors.items()})
-            tensors |= {name: Tensor.plain(values) for name, values in computed.items()}
-        return tensors
+        return tensors | self._host.run(sample.inputs, tensors) if self._host else tensors
 
     def _record(self, label: str | None) -> None:
         try:
@@ -170,7 +168,7 @@ class Recording:
 
     def _like(self, sample: Sample) -> dict[str, Array]:
         """The baseline's outputs, and its tensors at the cut, on the first sample that had these shapes."""
-        shapes, network = tuple(values.shape for values in sample.inputs.values()), self._baseline.model
+        shapes, network = tuple(sample.shapes.values()), self._baseline.model
         if shapes not in self._fp32:
             fp32 = self._baseline.run(sample, all_layers=bool(network.host))
             kept = {name: fp32[name] for name in (*network.graph.outputs, *network.handed_over) if name in fp32}

@@ -8,7 +8,9 @@ from quantscope.results import Row, Run
 from quantscope.results.trace import Cause, DeviceSummary, TraceSummary
 
 
-def as_device_run(traced: Run, device: DeviceSummary, matches: Mapping[str, OutputMatch]) -> Run:
+def as_device_run(
+    traced: Run, device: DeviceSummary, matches: Mapping[str, OutputMatch], closing_fault: str | None = None
+) -> Run:
     assert traced.trace
 
     def matched(row: Row) -> Row:
@@ -24,7 +26,7 @@ def as_device_run(traced: Run, device: DeviceSummary, matches: Mapping[str, Outp
             "outputs": [matched(row) for row in traced.outputs],
             "trace": traced.trace.model_copy(update=summary),
             "device": device,
-            "notes": [*traced.notes, *_notes(device, traced)],
+            "notes": [*traced.notes, *_notes(device, traced, closing_fault)],
         }
     )
 
@@ -43,7 +45,9 @@ def _answer(trace: TraceSummary, device: DeviceSummary) -> tuple[Cause, str]:
     return trace.cause, trace.answer
 
 
-def _notes(device: DeviceSummary, traced: Run) -> Iterator[str]:
+def _notes(device: DeviceSummary, traced: Run, closing_fault: str | None) -> Iterator[str]:
+    if closing_fault:
+        yield f"All samples were answered, and count, but {closing_fault}"
     for one in device.changed_by_taps:
         figures = ""
         if one.tapped_sqnr_db is not None and one.untapped_sqnr_db is not None:

@@ -9,7 +9,7 @@ from quantscope.compare.baseline import Baseline
 from quantscope.core import Array, InputError, Powers, Sample, Tensor, finite_peak, left_out, quoted
 from quantscope.device.live.recording import Recording
 from quantscope.results.trace import TappedOutput
-from quantscope.vendors.trace import Trace, TraceEntry
+from quantscope.vendors.trace import Trace, TraceEntry, read_together
 
 _FLOAT32_ERROR = 1e-5
 
@@ -48,10 +48,11 @@ def as_trace(recording: Recording, steps: TracedSteps, runner: str, in_order: bo
             )
     outputs = output_names(recording)
     has_one_shape = len({tuple(sample.shapes.values()) for sample in samples}) == 1
+    read_output = read_together(lambda position: recording.outputs(answers[position], samples[position]))
 
     def read(name: str, position: int) -> Tensor:
         if name in outputs:
-            return recording.outputs(answers[position], samples[position])[outputs[name]]
+            return read_output(outputs[name], position)
         return recording.journal.read(answers[position], name)
 
     def entry(name: str) -> TraceEntry:

@@ -14,11 +14,13 @@ from typing import Any
 
 import numpy as np
 
-from quantscope.core import Encoding, InputError, QuantscopeError, Tensor
+from quantscope.core import Encoding, InputError, QuantscopeError, Tensor, cause_of
 from quantscope.runtime import codec
 from quantscope.runtime.hooks import LoadedHook, hook_file, hook_scope, imported_files
 from quantscope.runtime.in_memory import InMemory
 from quantscope.runtime.plugins import load_plugin, registered_runners
+
+LIST_IMPORTS = "imports"
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,10 @@ class Reply:
 
 
 def serve(channel: socket.socket, held: InMemory | None = None) -> None:
-    """The first request opens the runner, the next ones run it, and None closes it. `held` is a class in memory."""
+    """The first request opens the runner, the next ones run it or list its imports, and None closes it.
+
+    `held` is a class in memory.
+    """
     reference, model, options = codec.decode(channel.recv_into)
     with hook_scope(), ExitStack() as stack:
         try:
@@ -45,6 +50,9 @@ def serve(channel: socket.socket, held: InMemory | None = None) -> None:
             runtime = runtime if isinstance(runtime, str) else None  # a class may keep its interpreter under that name
             codec.send(channel, Reply(runtime=runtime, in_order=in_order, imported=imported_files()))
             while request := codec.decode(channel.recv_into):
+                if request == LIST_IMPORTS:
+                    codec.send(channel, Reply(imported=imported_files()))
+                    continue
                 try:
                     tensors = _as_tensors(runner.run(*request))
                     reply = Reply(tensors=tensors, cpu_nodes=_cpu_nodes(runner))
@@ -53,7 +61,7 @@ def serve(channel: socket.socket, held: InMemory | None = None) -> None:
                 codec.send(channel, reply)
             if hasattr(runner, "close"):
                 runner.close()
-            codec.send(channel, Reply(imported=imported_files()))
+            codec.send(channel, Reply())
         except (Exception, SystemExit) as error:  # noqa: BLE001 - the parent reports it
             codec.send(channel, Reply(_cause(error, reference)))
 
@@ -100,7 +108,7 @@ def _cause(error: BaseException, reference: str) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     lines = [one.lineno for one in frames if ":" in reference and one.filename == str(hook_file(reference))]
     place = f" ({hook_file(reference)}, line {lines[-1]})" if lines else ""
-    return " ".join(f"{type(error).__name__}: {error}".split()).rstrip(":. ") + f"{place}."
+    return f"{cause_of(error)}{place}."
 
 
 def _end_with_parent(lifeline: int) -> None:

@@ -61,7 +61,8 @@ def _parse(text: str, path: Path) -> _File:
         # Every scalar as text, since a tensor's name may look like a number.
         values = yaml.load(text, yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"{path} is damaged: {one_line(error)}. Copy it again.") from error
+        problem = one_line(error).replace('in "<unicode string>",', "at")
+        raise InputError(f"{path} is damaged: {problem}. Copy it again.") from error
     if isinstance(values, dict) and not values.get("custom_quantize_layers"):
         values["custom_quantize_layers"] = None
     return validated(_File, values, path, "an RKNN quantization.cfg")

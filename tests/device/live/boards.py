@@ -59,3 +59,7 @@ class Board:
 
     def close(self):
         (self.folder / "closed.txt").touch()
+        if self.options.get("closing") == "raise":
+            raise ConnectionError("the cable came out")
+        if self.options.get("closing") == "exit":
+            os._exit(7)

@@ -176,6 +176,13 @@ def test_hung_runner_is_stopped_with_what_it_started(tmp_path):
     assert not status.exists() or "zombie" in status.read_text()
 
 
+@pytest.mark.parametrize(("how", "cause"), [("raise", "ConnectionError: the cable came out"), ("exit", "exit code 7")])
+def test_a_failure_to_close_is_noted_and_the_result_stands(tmp_path, how, cause):
+    run = quantscope.evaluate(config(small_cnn(tmp_path), {"closing": how, "gain": 0.9})).runs["board"]
+    assert (run.outputs[0].samples, run.outputs[0].sqnr_db) == (24, pytest.approx(20, abs=1e-3))
+    assert ["while closing" in note for note in run.notes if cause in note] == [True]
+
+
 def test_runner_is_closed_when_stopped_during_a_call(tmp_path):
     (tmp_path / "trouble.txt").write_text("slow")
     model = small_cnn(tmp_path)
