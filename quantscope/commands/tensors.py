@@ -117,6 +117,8 @@ class TensorReader:
             now = sample if dataset.indices[position] == index else dataset[position]
             if np.array(content_hash(now), fed.dtype) != fed[position]:
                 raise InputError(f"Sample {now.id} has changed since the evaluation, or differs at each read, {_AGAIN}")
+        elif dataset.source.hooks and content_hash(replace(dataset, indices=(index,))[0]) != content_hash(sample):
+            raise InputError(f"A hook gives another sample {sample.id} at each read. Take its randomness out.")
         return sample
 
     def _plan(self, experiment: Experiment, scheme: str) -> Plan:

@@ -135,12 +135,14 @@ class LoadedHook:
                 message = error.msg if isinstance(error, SyntaxError) else str(error)
                 cause = f"{type(error).__name__}: {message}".rstrip(":. ")
                 place = (
-                    self.reference if isinstance(self.reference, InMemory) else _place(error, hook_file(self.reference))
+                    self.reference
+                    if isinstance(self.reference, InMemory)
+                    else place_in(error, hook_file(self.reference))
                 )
                 raise InputError(f"{place}: the hook {self._name} failed {when}: {cause}. Fix the hook.") from error
 
 
-def _place(error: BaseException, file: Path) -> str:
+def place_in(error: BaseException, file: Path) -> str:
     """The innermost line of the hook's file that the error passed through."""
     if isinstance(error, SyntaxError) and error.filename and error.lineno:
         return f"{error.filename}, line {error.lineno}"

@@ -81,13 +81,13 @@ def test_groups_limits_and_overrides(config, x, y, tmp_path):
 
 
 def test_a_change_in_place_is_never_served_from_the_cache(config, model, x, y, capsys):
-    scale = [1.0]
+    scale, figures = [1.0], []
     scaled = {"x": x, "label": y, "preprocess": lambda arrays: arrays["x"] * scale[0]}
 
     def run(data):
         report = evaluate(with_data(config, data), progress=True)
         was_cached = "From the cache" in capsys.readouterr().err
-        assert report.runs == evaluate(with_data(config, data, cache=False)).runs
+        figures.append(report.runs)
         return was_cached
 
     arrays, listed, opaque = {"x": x, "label": y}, [(one, 0) for one in x], Pairs(x, y)
@@ -96,12 +96,17 @@ def test_a_change_in_place_is_never_served_from_the_cache(config, model, x, y, c
         assert run(data)
     for data in (scaled, opaque):
         assert [run(data), run(data)] == [False, False]
+    scale[0] = 3
+    run(scaled)
     x *= 1.5
     assert [run(arrays), run(listed)] == [False, False]
     y[:] = 0
     assert not run(arrays)
     model.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(normal(8, 3, 3, 3, scale=0.1), "w1"))
     assert not run(arrays)
+    assert figures[0] == figures[1] == figures[4] == figures[6]
+    assert len({runs["int8"].model_dump_json() for runs in (figures[0], *figures[8:])}) == 5
+    assert figures[10] == figures[11], "the list's labels were all 0 already"
 
 
 def test_an_edited_scoring_hook_is_run_again(config):

@@ -146,6 +146,10 @@ def test_a_saved_result_gives_tensors_while_its_files_are_the_same(config, x, tm
     report = evaluate(config | files, output=tmp_path / "out")
     loaded = quantscope.load_report(tmp_path / "out")
     assert pooled_sqnr(loaded, "fc", "int8") == pytest.approx(report.runs["int8"].layers[-1].sqnr_db, abs=1e-3)
+    (hook := tmp_path / "hook.py").write_text("import random\ndef noisy(x): return x + random.random() / 100")
+    noisy = {"eval": files["data"]["eval"] | {"preprocess": f"{hook}:noisy"}}
+    with pytest.raises(InputError, match="at each read"):
+        evaluate(config | files | {"data": noisy}).tensors("fc")
     np.save(tmp_path / "x.npy", x + 1)
     with pytest.raises(InputError, match=r"x\.npy \(data.eval\) has changed"):
         loaded.tensors("fc")
