@@ -10,19 +10,22 @@ import numpy as np
 
 from quantscope.compare.baseline import Baseline
 from quantscope.compare.baseline_outputs import BaselineOutputs, Kept
+from quantscope.compare.batches import batch_size, batches
 from quantscope.compare.comparison import Comparer, RunStatistics
 from quantscope.compare.sequences import SequenceComparer
 from quantscope.compare.statistics import Tolerance
 from quantscope.compare.variety import FEWEST_SAMPLES, constant_sqnr_db, is_dead
 from quantscope.config.root import BASELINE, Compare
 from quantscope.core import Array, Frame, Runner, Sample, Tensor, decibels, merge_by_key
+from quantscope.core.runner import run_batch
+from quantscope.core.stacks import stack_tensors, stack_values
 from quantscope.data.sampling import COPY, SEEN, Sampling
 from quantscope.metrics import Scorer
 from quantscope.metrics.metric import overflowed
-from quantscope.metrics.records import PackedRecords
+from quantscope.metrics.records import PackedRecords, Records
 from quantscope.results.signoff import Basis
 from quantscope.runtime.cache_entry import CacheEntry, Checkpoint
-from quantscope.runtime.shards import map_shards
+from quantscope.runtime.shards import SHARD_SAMPLES, map_shards
 from quantscope.vendors.native.writer import Saved, TraceWriter
 
 
@@ -167,73 +170,89 @@ class Measurer:
         if saved := checkpoint.resume():
             total = Measurements.empty(self._runners, self._scorer, len(samples))
             total.merge(saved)
-        work = partial(self._shard, samples, outputs)
-        for shard in map_shards(work, range(len(total.records[BASELINE]), stop), label, portable=self._portable):
+        # Layers' statistics are merged by shard, so their shards are fixed.
+        size = batch_size(self._baseline.model) if outputs else 1
+        work, positions = partial(self._shard, samples, outputs, size), range(len(total.records[BASELINE]), stop)
+        for shard in map_shards(work, positions, label, portable=self._portable, size=max(size, SHARD_SAMPLES)):
             if outputs:
                 outputs.add(shard.baseline_outputs)
             total.merge(shard)
             checkpoint.offer(total)
         return total
 
-    def _shard(self, samples: Sequence[Sample], outputs: BaselineOutputs | None, positions: range) -> Measurements:
-        """Without `outputs`, every layer is compared."""
+    def _shard(
+        self, samples: Sequence[Sample], outputs: BaselineOutputs | None, size: int, positions: range
+    ) -> Measurements:
+        """In batches of at most `size`. Without `outputs`, every layer is compared."""
         shard = Measurements.empty(self._runners, self._scorer, len(positions))
-        records: dict[str, list[dict[str, Array]]] = {name: [] for name in shard.records}
-        for position in positions:
-            sample = samples[position]
-            if sample.steps:
-                scored = self._add_sequence(shard, position, sample, all_layers=outputs is None)
+        for position, batch in batches(samples, positions, size, self._counted):
+            counts = self._counted is None or position < self._counted
+            shard.counted += counts * len(batch)
+            if batch[0].steps:
+                scored = self._add_sequence(shard, position, batch[0], outputs is None, counts)
             else:
-                fp32 = outputs.get(position, sample) if outputs else None
-                if fp32 is None:
-                    fp32 = self._baseline.run(sample, all_layers=outputs is None)
-                if outputs and outputs.is_collecting:
-                    shard.baseline_outputs[position] = Kept.of(sample, fp32)
-                scored = self._add_sample(shard, position, sample, fp32, all_layers=outputs is None)
-            for run, record in scored.items():
-                records[run].append(record)
-        for run, own in records.items():
-            shard.records[run].extend(own)
+                fp32 = [self._fp32(shard, at, sample, outputs) for at, sample in enumerate(batch, position)]
+                scored = self._add_batch(shard, position, batch, fp32, outputs is None, counts)
+            for run, records in scored.items():
+                shard.records[run].extend(records)
         return shard
 
+    def _fp32(
+        self, shard: Measurements, position: int, sample: Sample, outputs: BaselineOutputs | None
+    ) -> dict[str, Array]:
+        fp32 = outputs.get(position, sample) if outputs else None
+        if fp32 is None:
+            fp32 = self._baseline.run(sample, all_layers=outputs is None)
+        if outputs and outputs.is_collecting:
+            shard.baseline_outputs[position] = Kept.of(sample, fp32)
+        return fp32
+
     def _add_sequence(
-        self, shard: Measurements, position: int, sample: Sample, all_layers: bool
-    ) -> dict[str, dict[str, Array]]:
-        counts = self._counted is None or position < self._counted
+        self, shard: Measurements, position: int, sample: Sample, all_layers: bool, counts: bool
+    ) -> dict[str, Records]:
         fp32, runs, is_undefined = self._sequences.add(shard.statistics, sample, position, all_layers, counts)
-        shard.counted += counts
         shard.undefined += [sample.id] * (counts and is_undefined)
         outputs = {BASELINE: fp32, **runs}
         predictions = {run: self._scorer.predict(sample.without_repeats(own), sample) for run, own in outputs.items()}
-        return {run: self._scorer.score(own, predictions[BASELINE], sample) for run, own in predictions.items()}
+        return {run: [self._scorer.score(own, predictions[BASELINE], sample)] for run, own in predictions.items()}
 
-    def _add_sample(
-        self, shard: Measurements, position: int, sample: Sample, fp32: dict[str, Array], all_layers: bool
-    ) -> dict[str, dict[str, Array]]:
-        """Returns each run's metric records."""
-        names = self._baseline.model.graph.outputs
-        if counts := self._counted is None or position < self._counted:
-            shard.counted += 1
-            if any(overflowed(fp32[name]) for name in names):
-                shard.undefined.append(sample.id)
-        expected = self._scorer.predict(sample.without_repeats({name: fp32[name] for name in names}), sample)
-        records = {BASELINE: self._scorer.score(expected, expected, sample)}
+    def _add_batch(
+        self,
+        shard: Measurements,
+        position: int,
+        batch: list[Sample],
+        fp32: list[dict[str, Array]],
+        all_layers: bool,
+        counts: bool,
+    ) -> dict[str, Records]:
+        """Returns each run's metric records. With `all_layers`, a batch has one sample."""
+        names, first = self._baseline.model.graph.outputs, batch[0]
+        if counts:
+            pairs = zip(batch, fp32, strict=True)
+            shard.undefined += [sample.id for sample, own in pairs if any(overflowed(own[name]) for name in names)]
+        expected = self._scorer.predict_batch(
+            stack_values([{name: own[name] for name in names} for own in fp32]), batch
+        )
+        records = {BASELINE: self._scorer.score_batch(expected, expected, batch)}
         if all_layers and self._writers:
-            tensors = {name: Tensor.plain(value) for name, value in fp32.items()}
-            shard.saved[BASELINE].merge(self._writers[BASELINE].add(sample.index, tensors))
-        other = self._reference.run(sample, all_layers) if self._reference else None
+            tensors = {name: Tensor.plain(value) for name, value in fp32[0].items()}
+            shard.saved[BASELINE].merge(self._writers[BASELINE].add(first.index, tensors))
+        others = run_batch(self._reference, batch, all_layers) if self._reference else None
 
         for run, runner in self._runners.items():
-            frame, comparer = runner.run(sample, all_layers), self._comparers[run]
-            reference = _as_reference(other, frame, fp32) if other else fp32
-            comparer.add_outputs(shard.statistics[run], frame, reference, sample, position, counts)
+            frames, comparer = run_batch(runner, batch, all_layers), self._comparers[run]
+            references = list(map(_as_reference, others, frames, fp32)) if others else fp32
+            comparer.add_outputs(shard.statistics[run], frames, references, batch, position, counts)
             if counts and all_layers:
-                comparer.add_layers(shard.statistics[run], frame, reference, sample, position)
+                comparer.add_layers(shard.statistics[run], frames[0], references[0], first, position)
             if all_layers and self._writers:
-                shard.saved[run].merge(self._writers[run].add(sample.index, frame.tensors))
-            outputs = {name: frame.tensors[name].as_operand() for name in names if name in frame.tensors}
-            prediction = self._scorer.predict(sample.without_repeats(outputs), sample)
-            records[run] = self._scorer.score(prediction, expected, sample)
+                shard.saved[run].merge(self._writers[run].add(first.index, frames[0].tensors))
+            outputs = {
+                name: stack_tensors([frame.tensors[name] for frame in frames]).as_operand()
+                for name in names
+                if name in frames[0].tensors
+            }
+            records[run] = self._scorer.score_batch(self._scorer.predict_batch(outputs, batch), expected, batch)
         return records
 
 

@@ -13,7 +13,8 @@ from quantscope.compare.comparison import Comparer, RunStatistics
 from quantscope.compare.statistics import ErrorStatistics
 from quantscope.compare.variety import SKETCHED_SAMPLES, sketch
 from quantscope.core import EXACT_DB, Array, Frame, Runner, Sample, decibels
-from quantscope.core.state import Values, gathered, stack_frames, stack_values
+from quantscope.core.stacks import stack_frames, stack_values
+from quantscope.core.state import Values, gathered
 from quantscope.metrics.metric import overflowed
 from quantscope.model import Network
 
@@ -140,8 +141,7 @@ class SequenceComparer:
                 reference = self.referencing(other, frame, fp32) if other else fp32
                 own.add_outputs(frame, reference, sample, done)
                 for step, one in zip(block, frames, strict=True):
-                    if one.nonfinite or one.overflows:
-                        own.comparer.add_faults(own.statistics, one, step.fed.inputs, counts)
+                    own.comparer.add_faults(own.statistics, one, step.fed.inputs, counts)
                 if counts and all_layers:
                     steps = replace(sample, inputs=stack_values([one.inputs for one in fed]), steps=len(block))
                     own.comparer.add_layers(own.statistics, frame, reference, steps, position)

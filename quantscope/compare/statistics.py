@@ -6,20 +6,23 @@ With r the baseline and x the dequantized run, pooled over samples in float64:
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 
 import numpy as np
 
 from quantscope.core import Array, Encoding, Tensor, plain_encoding
 from quantscope.core.powers import EXACT_DB, decibels, excluded_by, level_in
+from quantscope.core.stacks import stack_tensors
 from quantscope.core.sums import (
     blocks,
     channel_counts,
     channel_layout,
     channel_squares,
-    dot,
     padded_sum,
+    sample_dots,
     scratch,
+    sum_in_order,
 )
 from quantscope.results.report import Status
 
@@ -32,6 +35,29 @@ class Tolerance:
 
     rtol: float = 0.1
     atol: float = 0.0
+
+
+@dataclass
+class SampleSums:
+    """The float sums of some samples, a row for each. They depend on the order of adding, so they are added in turn.
+
+    `signal` and `noise` have a column for each channel, and `across` has them along a second axis.
+    """
+
+    signal: Array
+    noise: Array
+    product: Array
+    run_power: Array
+    across: "SampleSums | None" = None
+
+    @classmethod
+    def zeros(cls, samples: int, channels: int = 0) -> "SampleSums":
+        return cls(np.zeros((samples, channels)), np.zeros((samples, channels)), np.zeros(samples), np.zeros(samples))
+
+    @property
+    def powers(self) -> Array:
+        """Each sample's signal and noise, as [samples, 2]."""
+        return np.array([self.signal.sum(axis=1), self.noise.sum(axis=1)]).T
 
 
 @dataclass
@@ -71,52 +97,87 @@ class ErrorStatistics:
         index: int = 0,
     ) -> tuple[float, float]:
         """Add the sample `index`, and return its own signal and noise powers. `axis` is the channel axis."""
-        if second_axis is not None:
-            self.across = self.across or ErrorStatistics()
-            self.across.update(reference, tensor, tolerance, second_axis, mask_level)
+        stacks = np.asarray(reference)[None], stack_tensors([tensor])
+        sums = self.count(*stacks, [index], tolerance, axis, mask_level, second_axis)
+        self.add(sums)
+        signal, noise = sums.powers[0].tolist()
+        return signal, noise
+
+    def count(
+        self,
+        reference: Array,
+        tensor: Tensor,
+        indices: Sequence[int],
+        tolerance: Tolerance,
+        axis: int | None,
+        mask_level: float | None = None,
+        second_axis: int | None = None,
+    ) -> SampleSums:
+        """Add a stack of samples to the counts and extremes. Their float sums are returned, for `add`.
+
+        The axes are those of one sample. Several samples must be small, fit one block, and have no mask.
+        """
+        sums, samples = SampleSums.zeros(len(indices)), len(indices)
         self.axis = axis
-        self.samples += 1
+        self.samples += samples
         self.is_integer = reference.dtype.kind != "f"
+        self.elements += max(reference.size, tensor.codes.size)
         if reference.shape != tensor.codes.shape:
-            self.misshapen += 1
-            self.elements += max(reference.size, tensor.codes.size)
-            return 0.0, 0.0
-        self.elements += reference.size
-        if self.is_integer:
+            self.misshapen += samples
+        elif self.is_integer:
             self.equal += int(np.count_nonzero(reference == tensor.dequantize()))
         elif reference.size:
-            signal, noise = self._update_real(reference, tensor, tolerance, axis, mask_level)
-            if signal or noise:  # values where the baseline has none are as wrong as can be
-                figure = decibels(signal, noise)
-                self._keep_worst((-EXACT_DB if figure is None else figure, index))
-            return signal, noise
-        return 0.0, 0.0
+            sums = self._count_real(reference, tensor, tolerance, axis, mask_level)
+            figures = [
+                (-EXACT_DB if (figure := decibels(signal, noise)) is None else figure, index)
+                for (signal, noise), index in zip(sums.powers.tolist(), indices, strict=True)
+                if signal or noise  # values where the baseline has none are as wrong as can be
+            ]
+            self._keep_worst(min(figures, default=None))
+        if second_axis is not None:
+            self.across = self.across or ErrorStatistics()
+            sums.across = self.across.count(reference, tensor, indices, tolerance, second_axis, mask_level)
+        return sums
+
+    def add(self, sums: SampleSums) -> None:
+        self.channel_signal = sum_in_order(self.channel_signal, sums.signal)
+        self.channel_noise = sum_in_order(self.channel_noise, sums.noise)
+        for product, run_power in zip(sums.product.tolist(), sums.run_power.tolist(), strict=True):
+            self.product += product
+            self.run_power += run_power
+        if sums.across:
+            self.across = self.across or ErrorStatistics()
+            self.across.add(sums.across)
 
     def _keep_worst(self, sample: tuple[float, int] | None) -> None:
         self.worst_sample = min(filter(None, (self.worst_sample, sample)), default=None)
 
-    def _update_real(
+    def _count_real(
         self, reference: Array, tensor: Tensor, tolerance: Tolerance, axis: int | None, mask_level: float | None
-    ) -> tuple[float, float]:
+    ) -> SampleSums:
         encoding = tensor.encoding or plain_encoding(tensor.codes.dtype)
         mask_level = level_in(reference, mask_level)  # which one block cannot tell
-        shape, layout = reference.shape, channel_layout(reference.shape, axis)
-        reference, codes = reference.reshape(layout), tensor.codes.reshape(layout)
+        shape, layout = reference.shape, channel_layout(reference.shape[1:], axis)
+        reference, codes = reference.reshape(-1, *layout), tensor.codes.reshape(-1, *layout)
         scale, zero_point = (
-            np.broadcast_to(part, shape).reshape(layout) if part.ndim else part.astype(np.float64)
+            np.broadcast_to(part, shape).reshape(-1, *layout) if part.ndim else part.astype(np.float64)
             for part in encoding.broadcast(len(shape))
         )
-        sums = np.zeros((3, layout[1]))
+        sums, values = SampleSums.zeros(len(reference), layout[1]), np.zeros(layout[1])
         with np.errstate(invalid="ignore", over="ignore"):
-            for block in blocks(layout):
+            for before, channels, after in blocks(layout):
+                block = slice(None), before, channels, after
                 grid = (scale[block], zero_point[block]) if scale.ndim else (scale, zero_point)
-                sums[:, block[1]] += self._update_block(
-                    reference[block], codes[block], *grid, encoding, tolerance, mask_level
-                )
-        self._add_channels(*sums)
-        return float(sums[0].sum()), float(sums[1].sum())
+                own, counts = self._count_block(reference[block], codes[block], *grid, encoding, tolerance, mask_level)
+                sums.signal[:, channels] += own.signal
+                sums.noise[:, channels] += own.noise
+                sums.product += own.product
+                sums.run_power += own.run_power
+                values[channels] += counts
+        self.channel_values = padded_sum(self.channel_values, values)
+        return sums
 
-    def _update_block(
+    def _count_block(
         self,
         reference: Array,
         codes: Array,
@@ -125,8 +186,8 @@ class ErrorStatistics:
         encoding: Encoding,
         tolerance: Tolerance,
         mask_level: float | None,
-    ) -> tuple[Array, Array, Array]:
-        """Returns each channel's signal power, noise power and count of non-zero baseline values."""
+    ) -> tuple[SampleSums, Array]:
+        """Returns its sums, and each channel's count of non-zero baseline values."""
         r, x, band = scratch(reference.shape)
         r[...], x[...] = reference, codes
         if zero_point.ndim or zero_point:
@@ -141,11 +202,9 @@ class ErrorStatistics:
             r[excluded] = x[excluded] = 0
             signal, masked = channel_squares(r), int(np.count_nonzero(excluded))
         self.masked += masked
-        run_power = dot(x, x)
-        if not (encoding.is_integer or math.isfinite(run_power)):
+        run_power, product = sample_dots(x, x), sample_dots(r, x)
+        if not (encoding.is_integer or math.isfinite(run_power.sum())):
             self.nonfinite += x.size - int(np.count_nonzero(np.isfinite(x)))
-        self.run_power += run_power
-        self.product += dot(r, x)
 
         np.abs(r, out=band)
         band *= tolerance.rtol
@@ -153,7 +212,7 @@ class ErrorStatistics:
             band += tolerance.atol
         error = np.abs(np.subtract(x, r, out=x), out=x)
         self.within += int(np.count_nonzero(error <= band)) - masked
-        self.max_error = max(self.max_error, float(error.max()))
+        self.max_error = max(self.max_error, float(np.fmax.reduce(error.max(axis=(1, 2, 3)))))
         noise = channel_squares(error)
 
         # The same values as `r`; where they can be float32, a pass over them takes half the time.
@@ -163,12 +222,7 @@ class ErrorStatistics:
         rounded *= scale
         rounded -= r
         self.within_if_rounded += int(np.count_nonzero(np.abs(rounded, out=rounded) <= band)) - masked
-        return signal, noise, channel_counts(counted != 0)
-
-    def _add_channels(self, signal: Array, noise: Array, values: Array) -> None:
-        self.channel_signal = padded_sum(self.channel_signal, signal)
-        self.channel_noise = padded_sum(self.channel_noise, noise)
-        self.channel_values = padded_sum(self.channel_values, values)
+        return SampleSums(signal, noise, product, run_power), channel_counts(counted != 0)
 
     def merge(self, other: "ErrorStatistics") -> None:
         for name in _SUMS:
@@ -180,7 +234,9 @@ class ErrorStatistics:
         if other.across:
             self.across = self.across or ErrorStatistics()
             self.across.merge(other.across)
-        self._add_channels(other.channel_signal, other.channel_noise, other.channel_values)
+        self.channel_signal = padded_sum(self.channel_signal, other.channel_signal)
+        self.channel_noise = padded_sum(self.channel_noise, other.channel_noise)
+        self.channel_values = padded_sum(self.channel_values, other.channel_values)
 
     @property
     def signal(self) -> float:

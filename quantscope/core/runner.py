@@ -1,6 +1,7 @@
 """What the measuring loop needs of a run, whatever makes its tensors."""
 
-from typing import Protocol
+from collections.abc import Sequence
+from typing import Protocol, runtime_checkable
 
 from quantscope.core.sample import Sample
 from quantscope.core.tensor import Frame
@@ -25,3 +26,18 @@ class Runner(Protocol):
         It takes the whole sample, not only its inputs, since a trace may hold two results for the same inputs.
         """
         ...
+
+
+@runtime_checkable
+class BatchRunner(Protocol):
+    """A `Runner` that saves time by taking several samples at once. Each frame is what `run` gives for it alone."""
+
+    def run_batch(self, samples: Sequence[Sample], all_layers: bool) -> list[Frame]:
+        """The samples' inputs have the same shapes."""
+        ...
+
+
+def run_batch(runner: Runner, samples: Sequence[Sample], all_layers: bool) -> list[Frame]:
+    if len(samples) > 1 and isinstance(runner, BatchRunner):
+        return runner.run_batch(samples, all_layers)
+    return [runner.run(sample, all_layers) for sample in samples]

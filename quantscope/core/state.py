@@ -1,6 +1,5 @@
 """Runs a streaming model over a sequence. Whatever computes one step is fed back its own state."""
 
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias, TypeVar
@@ -10,7 +9,8 @@ import numpy as np
 from quantscope.core.arrays import Array, Feed, Shape
 from quantscope.core.errors import InputError
 from quantscope.core.sample import Sample
-from quantscope.core.tensor import Frame, Tensor
+from quantscope.core.stacks import stack_frames, stack_values
+from quantscope.core.tensor import Frame
 
 Values: TypeAlias = Mapping[str, Array]
 Result = TypeVar("Result")
@@ -123,34 +123,3 @@ def gathered(steps: Iterable[Result], arrays: Callable[[Result], Iterable[Array]
         block.append(step)
     if block:
         yield block
-
-
-def stack_values(steps: Sequence[Values]) -> dict[str, Array]:
-    return {name: _stack([step[name] for step in steps]) for name in steps[0]}
-
-
-def stack_frames(steps: Sequence[Frame]) -> Frame:
-    tensors = {name: _stack_tensors([step.tensors[name] for step in steps]) for name in steps[0].tensors}
-    nonfinite, overflows = Counter[str](), Counter[str]()
-    for step in steps:
-        nonfinite.update(step.nonfinite)
-        overflows.update(step.overflows)
-    return Frame(tensors, nonfinite, overflows)
-
-
-def _stack_tensors(steps: Sequence[Tensor]) -> Tensor:
-    encoding = steps[0].encoding
-    if any(step.encoding is not encoding and step.encoding != encoding for step in steps):  # dynamic quantization
-        return Tensor.plain(_stack([step.as_operand() for step in steps]))
-    if any(step.codes.shape != steps[0].codes.shape for step in steps):
-        return Tensor(_stack([step.as_operand() for step in steps]), None)
-    if encoding and encoding.axis is not None and encoding.axis >= 0:
-        encoding = replace(encoding, axis=encoding.axis + 1)
-    return Tensor(_stack([step.codes for step in steps]), encoding)
-
-
-def _stack(steps: Sequence[Array]) -> Array:
-    """Steps of several shapes, such as detections, become an array of arrays."""
-    if all(step.shape == steps[0].shape for step in steps):
-        return np.array(steps)
-    return np.fromiter(steps, object, len(steps))

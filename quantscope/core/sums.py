@@ -14,6 +14,8 @@ BLOCK = 2**17
 # BLAS spreads a longer dot product over its own threads, and then the sum depends on how many there are.
 _LONGEST_DOT = 2**13
 _SHORTEST_DOT = 32
+# Samples of at most so many values can be summed as a stack. Not by BLAS, so that their place in it changes no bit.
+MOST_STACKED = 2**13
 _ALIGNMENT = 8  # float64 values
 
 _thread = threading.local()
@@ -64,20 +66,29 @@ def power(values: Array) -> float:
     return float(np.einsum("i,i", flat, flat, dtype=np.float64))
 
 
+def sample_dots(left: Array, right: Array) -> Array:
+    """Each sample's sum of products, in two contiguous stacks of one shape."""
+    left, right = left.reshape(len(left), -1), right.reshape(len(right), -1)
+    return np.asarray((left * right).sum(axis=1)) if left.shape[1] <= MOST_STACKED else _row_dots(left, right)
+
+
 def channel_squares(block: Array) -> Array:
-    """Each channel's sum of squares, in a contiguous (before, channels, after) block."""
-    before, _, after = block.shape
-    if after < _SHORTEST_DOT:
-        return np.asarray(np.einsum("pcq,pcq->c", block, block))
-    rows = _row_dots(block, block)
-    return np.asarray(rows[0] if before == 1 else rows.sum(axis=0))
+    """Each sample's and channel's sum of squares, in a contiguous (samples, before, channels, after) block."""
+    _, before, channels, after = block.shape
+    if before * channels * after <= MOST_STACKED:
+        rows = np.square(block).sum(axis=3)
+    elif after < _SHORTEST_DOT:
+        return np.asarray(np.einsum("npcq,npcq->nc", block, block))
+    else:
+        rows = _row_dots(block, block)
+    return np.asarray(rows[:, 0] if before == 1 else rows.sum(axis=1))
 
 
 def channel_counts(flags: Array) -> Array:
-    """How many are set in each channel of a (before, channels, after) block."""
-    before, _, after = flags.shape
+    """How many are set in each channel of a (samples, before, channels, after) block."""
+    samples, before, _, after = flags.shape
     # The narrowest sum that cannot overflow is several times faster than `count_nonzero` along axes.
-    return np.asarray(flags.view(np.uint8).sum(axis=(0, 2), dtype=np.min_scalar_type(before * after)))
+    return np.asarray(flags.view(np.uint8).sum(axis=(0, 1, 3), dtype=np.min_scalar_type(samples * before * after)))
 
 
 def _row_dots(left: Array, right: Array) -> Array:
@@ -103,6 +114,15 @@ def padded(first: Array, second: Array, fill: float) -> tuple[Array, Array]:
 
 def padded_sum(first: Array, second: Array) -> Array:
     return np.asarray(np.add(*padded(first, second, 0)))
+
+
+def sum_in_order(total: Array, rows: Array) -> Array:
+    """`total` plus each row in turn, so that it does not matter how many rows come at once."""
+    if len(rows) == 1:
+        return padded_sum(total, rows[0])
+    terms = np.zeros((1 + len(rows), max(len(total), rows.shape[1])))
+    terms[0, : len(total)], terms[1:, : rows.shape[1]] = total, rows
+    return np.array(np.add.accumulate(terms)[-1])
 
 
 def _filled_up(values: Array, size: int, fill: float) -> Array:

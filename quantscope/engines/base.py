@@ -1,9 +1,10 @@
 """What every engine provides, and a scheme on an engine as a runner."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
-from quantscope.core import EngineError, Feed, Frame, Sample
+from quantscope.core import EngineError, Feed, Frame, Sample, listing
 from quantscope.quant import LayerPlan, Plan
 from quantscope.results import LayerArithmetic
 
@@ -21,6 +22,18 @@ class Engine(Protocol):
         """Free its memory and processes."""
 
 
+@runtime_checkable
+class BatchEngine(Protocol):
+    """An `Engine` for which a call costs more than a small model takes, such as one in another process."""
+
+    def run_batch(self, feeds: Sequence[Feed], all_layers: bool) -> list[Frame]:
+        """What `run` gives for each of these samples, whose shapes are the same."""
+
+
+class EngineCrash(EngineError):
+    """The failure of an engine that can run nothing more."""
+
+
 @dataclass(frozen=True, eq=False)
 class SchemeRunner:
     """The `Runner` of a scheme: its plan on an engine."""
@@ -35,8 +48,21 @@ class SchemeRunner:
         try:
             return self.plan.in_baseline_units(self.engine.run(sample.inputs, all_layers))
         except EngineError as error:
-            message = f"schemes.{self.name} fails on sample {sample.id}, which the baseline runs: {error}"
-            raise EngineError(message) from error
+            raise self._failure(f"sample {sample.id}", error) from error
+
+    def run_batch(self, samples: Sequence[Sample], all_layers: bool) -> list[Frame]:
+        if not isinstance(self.engine, BatchEngine):
+            return [self.run(sample, all_layers) for sample in samples]
+        try:
+            frames = self.engine.run_batch([sample.inputs for sample in samples], all_layers)
+        except EngineError as error:
+            for sample in () if isinstance(error, EngineCrash) else samples:
+                self.run(sample, all_layers)  # to name the one that fails
+            raise self._failure(f"one of the samples {listing([one.id for one in samples])}", error) from error
+        return [self.plan.in_baseline_units(frame) for frame in frames]
+
+    def _failure(self, place: str, error: EngineError) -> EngineError:
+        return EngineError(f"schemes.{self.name} fails on {place}, which the baseline runs: {error}")
 
     def close(self) -> None:
         self.engine.close()

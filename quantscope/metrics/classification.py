@@ -1,5 +1,6 @@
 """Top-k accuracy, macro F1 and agreement with the baseline."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -66,9 +67,18 @@ def _record(scores: Array | None, label: int) -> SampleRecord:
         return np.array([[np.nan, label, np.nan, 0]])
     if scores.ndim == 0:
         return np.array([[int(scores) != label, label, int(scores), 0]], np.float64)
+    return _ranked(scores[None], np.array([label]))
+
+
+def _ranked(scores: Array, labels: Array) -> Array:
+    """A record for each row of scores."""
+    own, ids = scores[np.arange(len(scores)), labels, None], np.arange(scores.shape[1])
     # Coarse codes tie often. The lower id goes first, as in argmax: a tie is no free hit.
-    rank = np.count_nonzero(scores > scores[label]) + np.count_nonzero(scores[:label] == scores[label])
-    return np.array([[rank, label, _top_class(scores), len(scores)]], np.float64)
+    ahead = (scores > own) | ((scores == own) & (ids < labels[:, None]))
+    records = np.empty((len(scores), 4))
+    records[:, RANK], records[:, LABEL] = ahead.sum(axis=1), labels
+    records[:, PREDICTED], records[:, CLASSES] = scores.argmax(axis=1), len(ids)
+    return records
 
 
 def commonest_share(table: Table, column: int, count: int = 1) -> float:
@@ -84,6 +94,12 @@ class Classification(Metric):
     def record(self, prediction: Any, baseline_prediction: Any, sample: Sample) -> SampleRecord:
         scores = class_scores(prediction)
         return _record(scores, class_id(sample.label, len(scores) if scores is not None and scores.ndim else 0))
+
+    def stacked_records(self, predictions: Array, baseline: Array, samples: Sequence[Sample]) -> Array | None:
+        scores, labels = predictions.reshape(len(samples), -1), [sample.label for sample in samples]
+        classes = scores.shape[1]
+        are_ids = all(type(label) is int and 0 <= label < classes for label in labels)
+        return _ranked(scores, np.array(labels)) if are_ids and classes > 1 else None
 
     def near_chance(self, table: Table) -> str | None:
         labels, predicted = table.rows[:, LABEL], table.rows[:, PREDICTED]
@@ -164,6 +180,10 @@ class Agreement(Metric):
         if scores.shape != reference.shape:
             raise ScoreError(f"there are {scores.size} scores, but the baseline has {reference.size}. Check the hook.")
         return _record(scores, _top_class(reference))
+
+    def stacked_records(self, predictions: Array, baseline: Array, samples: Sequence[Sample]) -> Array | None:
+        scores, reference = predictions.reshape(len(samples), -1), baseline.reshape(len(samples), -1)
+        return _ranked(scores, reference.argmax(axis=1)) if scores.shape[1] > 1 else None
 
     def hits(self, table: Table) -> Array:
         return np.asarray(table.rows[:, RANK] == 0)

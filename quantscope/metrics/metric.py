@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,13 @@ class Metric(ABC):
 
     @abstractmethod
     def record(self, prediction: Any, baseline_prediction: Any, sample: Sample) -> SampleRecord: ...
+
+    def stacked_records(self, predictions: Array, baseline: Array, samples: Sequence[Sample]) -> Array | None:
+        """What `record` gives for each sample, as one row each; None if they must go through it one by one.
+
+        The predictions are finite and of one shape, and `record` has taken the first.
+        """
+        return None
 
     def statistic(self, table: Table) -> Statistic:
         """What a bootstrap resamples. A proportion needs none: it has `hits`, and a score interval."""

@@ -16,7 +16,7 @@ from quantscope.metrics.decoders.ctc import CtcDecoder, Transcribed
 from quantscope.metrics.decoders.yolo import YoloDecoder
 from quantscope.metrics.detection import MeanAveragePrecision, require_pycocotools
 from quantscope.metrics.metric import NonFinite, ScoreError, overflowed
-from quantscope.metrics.records import SampleRecord
+from quantscope.metrics.records import Column, PackedRecords, Records, SampleRecord
 from quantscope.metrics.scoreboard import BUILT_IN, Scoreboard
 from quantscope.metrics.text import ErrorRate
 from quantscope.runtime.hooks import LoadedHook
@@ -102,6 +102,32 @@ class Scorer(Scoreboard):
             if isinstance(metric, Classification):
                 self._check_labels(name, classes=int(record[0, CLASSES]))
         return {name: by_kind[metric.record_kind] for name, metric in self.metrics.items()}
+
+    def predict_batch(self, outputs: Mapping[str, Array], samples: Sequence[Sample]) -> Array | list[Any]:
+        """`predict` for stacked outputs. They stay a stack where they serve as they are."""
+        if self.metrics and not self._postprocess and len(samples) > 1 and all(one.repeats == 1 for one in samples):
+            first = outputs[self._output_names[0]]
+            if first.dtype.kind in "fiu" and first.ndim > 1 and np.isfinite(first).all():
+                return first
+        rows = ({name: np.asarray(values[at]) for name, values in outputs.items()} for at in range(len(samples)))
+        return [self.predict(sample.without_repeats(row), sample) for row, sample in zip(rows, samples, strict=True)]
+
+    def score_batch(
+        self, predictions: Array | list[Any], baseline: Array | list[Any], samples: Sequence[Sample]
+    ) -> Records:
+        """`score` for what `predict_batch` gives."""
+        if isinstance(predictions, np.ndarray) and isinstance(baseline, np.ndarray):
+            self.score(predictions[0], baseline[0], samples[0])  # its checks of the shapes hold for all
+            stored_as, count = self.no_records().stored_as, len(samples)
+            rows = {}
+            for name in dict.fromkeys(stored_as.values()):
+                if (own := self.metrics[name].stacked_records(predictions, baseline, samples)) is None:
+                    break
+                rows[name] = Column(own, count)
+            else:
+                ones = {name: Column(np.ones(count, np.int64), count) for name in rows}
+                return PackedRecords(stored_as, count, count, rows, ones)
+        return [self.score(predictions[at], baseline[at], sample) for at, sample in enumerate(samples)]
 
     def check(self, outputs: Mapping[str, Array], sample: Sample) -> None:
         """Try the baseline's outputs for one sample, to find a wrong hook, shape or label before any long work."""

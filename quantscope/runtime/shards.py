@@ -59,13 +59,19 @@ def scheduled_by(address: str | None) -> Iterator[None]:
 
 
 def map_shards(
-    work: Callable[[range], Result], positions: range, label: str | None = None, *, portable: bool = False
+    work: Callable[[range], Result],
+    positions: range,
+    label: str | None = None,
+    *,
+    portable: bool = False,
+    size: int = SHARD_SAMPLES,
 ) -> Iterator[Result]:
     """Call `work` on each shard of `positions`. With a `label`, show progress on stderr.
 
     `portable` work can run in another process: it can be pickled, and it changes nothing but through its result.
+    Only work whose result does not depend on where shards end may choose their `size`.
     """
-    shards = [positions[start : start + SHARD_SAMPLES] for start in range(0, len(positions), SHARD_SAMPLES)]
+    shards = [positions[start : start + size] for start in range(0, len(positions), size)]
     return _map(work, shards, label, portable)
 
 

@@ -56,7 +56,7 @@ def _fault(graph: Graph, machine: Machine, cache: Cache) -> str | None:
     program = Program(graph, dtypes, (), Arithmetic(), frozenset())
     try:
         imported = import_program(program, {name: values.shape for name, values in feed.items()})
-        actual = Executable(imported, build_passes(machine), machine, cache).run(list(feed.values())).tensors
+        actual = Executable(imported, build_passes(machine), machine, cache).run(list(feed.values()))
     except NotImportable as error:
         return str(error.__cause__ or error)
     except Exception as error:  # noqa: BLE001  (TVM's lowering refuses with errors of every kind)

@@ -13,6 +13,7 @@ from typing import Any
 
 from quantscope.config.compile import Compile
 from quantscope.core import EngineError, InputError
+from quantscope.engines.base import EngineCrash
 from quantscope.runtime import codec
 from quantscope.runtime.hooks import note_imported
 
@@ -51,7 +52,7 @@ class Child:
                 channel.close()
                 raise
         except (EOFError, OSError) as error:
-            raise EngineError(f"{self._cause_of_death(error)} {_advice(options)}") from error
+            raise EngineCrash(f"{self._cause_of_death(error)} {_advice(options)}") from error
         self._idle.put(channel)
         if exit_code:
             raise InputError(answer) if exit_code == InputError.exit_code else EngineError(answer)

@@ -9,9 +9,10 @@ import numpy as np
 
 from quantscope.config.compile import Compile
 from quantscope.core import FP16, Array, Feed, Frame, Shape, Tensor
+from quantscope.core.stacks import stack_arrays
 from quantscope.engines.base import float_arithmetic
 from quantscope.engines.tvm.child import Child, shared_child
-from quantscope.engines.tvm.program import Program, RawFrame, Recipe, Toolchain
+from quantscope.engines.tvm.program import Program, RawFrames, Recipe, Toolchain
 from quantscope.engines.watching import always_watched, watched_tensors
 from quantscope.model import Network
 from quantscope.quant import Plan
@@ -57,11 +58,22 @@ class TvmEngine:
         return TvmEngine, (self._plan, self._recipe)
 
     def run(self, inputs: Feed, all_layers: bool) -> Frame:
-        arrays = [np.asarray(inputs[spec.name], spec.dtype) for spec in self._plan.network.graph.inputs]
-        outcome: RawFrame = self._call("run", arrays, None if all_layers else self._outputs_only)
-        narrowed = set(self.summary(inputs).fp16_tensors)
-        tensors = {name: self._tensor(name, codes, name in narrowed) for name, codes in outcome.tensors.items()}
-        return Frame(tensors, outcome.nonfinite, outcome.overflows)
+        return self.run_batch([inputs], all_layers)[0]
+
+    def run_batch(self, feeds: Sequence[Feed], all_layers: bool) -> list[Frame]:
+        """One message. The compiled model still takes one sample at a time, so the batch changes no result."""
+        specs = self._plan.network.graph.inputs
+        stacks = [stack_arrays([np.asarray(feed[spec.name], spec.dtype) for feed in feeds]) for spec in specs]
+        raw: RawFrames = self._call("run", stacks, len(feeds), None if all_layers else self._outputs_only)
+        narrowed = set(self.summary(feeds[0]).fp16_tensors)
+        return [
+            Frame(
+                {name: self._tensor(name, codes[at, ...], name in narrowed) for name, codes in raw.tensors.items()},
+                raw.nonfinite.get(at, {}),
+                raw.overflows.get(at, {}),
+            )
+            for at in range(len(feeds))
+        ]
 
     def summary(self, feed: Feed) -> BuildSummary:
         """What the scheme's own passes do to the build for this sample's shapes."""

@@ -1,9 +1,10 @@
 """A built module, ready to run samples."""
 
 import json
+import math
 import queue
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -11,14 +12,17 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from quantscope.core import Array, EngineError
+from quantscope.core import Array, EngineError, Shape
 from quantscope.engines.tvm.codegen import link
 from quantscope.engines.tvm.frontend.module import ImportedModule
 from quantscope.engines.tvm.machine import Machine
 from quantscope.engines.tvm.passes.layout import OUTPUT_AXES
 from quantscope.engines.tvm.pipeline import Pass, apply
-from quantscope.engines.tvm.program import RawFrame, Wanted
+from quantscope.engines.tvm.program import RawFrames, Wanted
 from quantscope.runtime.cache import Cache
+
+# What TVM's kernels assume of a buffer, in bytes.
+_ALIGNMENT = 64
 
 
 class Executable:
@@ -37,7 +41,14 @@ class Executable:
         # A machine writes to a table of the shared executable as it starts, so two at once corrupt the heap.
         self._starting = threading.Lock()
 
-    def run(self, inputs: Sequence[Array], wanted: Wanted | None = None, narrowed: Collection[str] = ()) -> RawFrame:
+    def run(self, inputs: Sequence[Array]) -> dict[str, Array]:
+        """Every tensor for one sample."""
+        stacked = self.run_batch([np.asarray(values)[None] for values in inputs], 1).tensors
+        return {name: values[0, ...] for name, values in stacked.items()}
+
+    def run_batch(
+        self, stacks: Sequence[Array], samples: int, wanted: Wanted | None = None, narrowed: Collection[str] = ()
+    ) -> RawFrames:
         """Without `wanted`, everything is handed over and counted. Accumulator overflows always are.
 
         `narrowed` are tensors that a pass moved to fp16. The plan does not watch them, so their values are searched.
@@ -47,22 +58,43 @@ class Executable:
         except queue.Empty:
             with self._starting:
                 main = relax.VirtualMachine(self._linked, tvm.cpu())["main"]
-        results = main(*(tvm.runtime.tensor(np.asarray(values, order="C")) for values in inputs))
+        slots = list(enumerate(self._slots))
+        searched = [(place, slot) for place, slot in slots if slot.kind == "tensor" and slot.name in narrowed]
+        slots = [
+            (at, slot) for at, slot in slots if not wanted or slot.kind not in wanted or slot.name in wanted[slot.kind]
+        ]
+        buffers = [_aligned(stack.shape[1:], stack.dtype) for stack in stacks]
+        arguments = [tvm.runtime.from_dlpack(buffer) for buffer in buffers]
         tensors: dict[str, Array] = {}
-        counts: dict[str, Counter[str]] = {"nonfinite": Counter(), "overflow": Counter(), "index": Counter()}
-        for place, slot in enumerate(self._slots):
-            if slot.kind == "tensor" and slot.name in narrowed:
-                counts["nonfinite"][slot.name] = int(np.count_nonzero(~np.isfinite(np.from_dlpack(results[place]))))
-            if wanted is None or slot.kind not in wanted or slot.name in wanted[slot.kind]:
+        counts: dict[str, dict[int, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
+        for sample in range(samples):
+            for buffer, stack in zip(buffers, stacks, strict=True):
+                buffer[...] = stack[sample]
+            results = main(*arguments)
+            for place, slot in searched:
+                if count := np.count_nonzero(~np.isfinite(np.from_dlpack(results[place]))):
+                    counts["nonfinite"][sample][slot.name] = int(count)
+            for place, slot in slots:
                 values = np.from_dlpack(results[place])
                 if slot.kind == "tensor":
-                    tensors[slot.name] = np.array(values.transpose(self._axes[place] or range(values.ndim)), order="C")
+                    values = values.transpose(self._axes[place]) if self._axes[place] else values
+                    if slot.name not in tensors:
+                        tensors[slot.name] = np.empty((samples, *values.shape), values.dtype)
+                    tensors[slot.name][sample] = values
                 elif count := np.count_nonzero(values):
-                    counts[slot.kind][slot.name] += int(count)
+                    counts[slot.kind][sample][slot.name] += int(count)
         self._idle.put(main)
-        if counts["index"]:
+        for by_node in counts["index"].values():
             raise EngineError(
-                f"An index of node {next(iter(counts['index']))!r} is out of range. "
+                f"An index of node {next(iter(by_node))!r} is out of range. "
                 "If quantization has changed it, give the layers before that node `precision: fp32`."
             )
-        return RawFrame(tensors, dict(+counts["nonfinite"]), dict(counts["overflow"]))
+        return RawFrames(tensors, counts["nonfinite"], counts["overflow"])
+
+
+def _aligned(shape: Shape, dtype: np.dtype[Any]) -> Array:
+    """Room for an input that both numpy and the kernels can use. Making a TVM tensor takes as long as a small model."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.__array_interface__["data"][0] % _ALIGNMENT
+    return np.ndarray(shape, dtype, memory, start)

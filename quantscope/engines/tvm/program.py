@@ -65,12 +65,12 @@ class Recipe:
 
 
 @dataclass(frozen=True)
-class RawFrame:
-    """One sample's results, as a `Frame` has them but without encodings."""
+class RawFrames:
+    """A batch's results, as `Frame`s have them but without encodings. Tensors are stacked, and counts by position."""
 
     tensors: Mapping[str, Array]
-    nonfinite: Mapping[str, int]
-    overflows: Mapping[str, int]
+    nonfinite: Mapping[int, Mapping[str, int]]
+    overflows: Mapping[int, Mapping[str, int]]
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from quantscope.engines.tvm.executable import Executable
 from quantscope.engines.tvm.frontend.module import ImportedModule, NotImportable, import_program
 from quantscope.engines.tvm.machine import Machine
 from quantscope.engines.tvm.pipeline import prefix
-from quantscope.engines.tvm.program import Program, RawFrame, Recipe, Toolchain, Wanted
+from quantscope.engines.tvm.program import Program, RawFrames, Recipe, Toolchain, Wanted
 from quantscope.engines.tvm.tools.catalog import passes_for
 from quantscope.engines.tvm.tools.effects import blaming_own_passes, own_passes, run_own_passes
 from quantscope.results import BuildSummary
@@ -80,10 +80,10 @@ def open_session(program: Program, toolchain: Toolchain, recipe: Recipe) -> int:
     return number
 
 
-def run(number: int, inputs: Sequence[Array], wanted: Wanted | None) -> RawFrame:
-    executable, summary = _sessions[number].build(tuple(values.shape for values in inputs))
+def run(number: int, stacks: Sequence[Array], samples: int, wanted: Wanted | None) -> RawFrames:
+    executable, summary = _sessions[number].build(tuple(values.shape[1:] for values in stacks))
     with blaming_own_passes(summary):
-        return executable.run(inputs, wanted, frozenset(summary.fp16_tensors))
+        return executable.run_batch(stacks, samples, wanted, frozenset(summary.fp16_tensors))
 
 
 def summarize(number: int, shapes: tuple[Shape, ...]) -> BuildSummary:

@@ -250,7 +250,7 @@ def test_kernels_for_processors_other_than_x86():
         layer = OneLayer("MatMul", [left, right], output, constant)
         imported = import_program(Program.of(layer.plan), {name: x.shape for name, x in layer.feed.items()})
         actual = Executable(imported, passes, host, Cache.named("kernels")).run(list(layer.feed.values()))
-        np.testing.assert_array_equal(actual.tensors["y"], requantize(sums, scale / output.scale, output))
+        np.testing.assert_array_equal(actual["y"], requantize(sums, scale / output.scale, output))
 
 
 @pytest.mark.parametrize(("source_type", "weight_type"), TYPES[:5])

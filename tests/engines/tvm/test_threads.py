@@ -32,4 +32,4 @@ def test_two_virtual_machines_never_start_at_once(tmp_path, monkeypatch):
 
     monkeypatch.setattr(relax, "VirtualMachine", slow_start)
     with ThreadPoolExecutor(4) as pool:
-        assert [outcome.tensors["y"].item() for outcome in pool.map(executable.run, [[x]] * 4)] == [11] * 4
+        assert [outcome["y"].item() for outcome in pool.map(executable.run, [[x]] * 4)] == [11] * 4

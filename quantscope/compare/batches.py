@@ -1,0 +1,45 @@
+"""Batches of samples, which share Python's cost for each call. A model still runs one sample at a time."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from quantscope.core import Sample
+from quantscope.model import Network
+
+MOST_SAMPLES = 256
+# A batch takes some tens of milliseconds, and its inputs and outputs little memory.
+_MOST_MACS = 2**29
+_MOST_BYTES = 2**20
+# What it costs to start a layer, or to write one of its values, in MACs.
+_MACS_A_LAYER, _MACS_A_VALUE = 2**15, 8
+
+
+def batch_size(network: Network) -> int:
+    """1 for a large model, and for a streaming one, whose steps are gathered instead."""
+    graph, shapes = network.graph, network.shapes
+    macs = network.total_macs + sum(
+        _MACS_A_LAYER + _MACS_A_VALUE * math.prod(shapes[name]) for name in network.layer_of
+    )
+    ends = (*(spec.name for spec in graph.inputs), *graph.outputs)
+    size = sum(math.prod(shapes[name]) * network.dtypes[name].itemsize for name in ends)
+    return 1 if network.state else max(1, min(MOST_SAMPLES, _MOST_MACS // max(macs, 1), _MOST_BYTES // max(size, 1)))
+
+
+def batches(
+    samples: Sequence[Sample], positions: range, size: int, split: int | None
+) -> Iterator[tuple[int, list[Sample]]]:
+    """Runs of at most `size` samples with the same shapes, each with its first position. One starts at `split`."""
+    batch: list[Sample] = []
+    shapes, room = None, size
+    for position in positions:
+        sample = samples[position]
+        own = [values.shape for values in sample.inputs.values()]
+        if batch and (own != shapes or position == split):
+            yield position - len(batch), batch
+            batch = []
+        if not batch:  # it may be far larger than the sample that `size` was chosen on
+            shapes, room = own, min(size, _MOST_BYTES // max(1, sum(one.nbytes for one in sample.inputs.values())))
+        batch.append(sample)
+        if len(batch) >= room or position == positions[-1]:
+            yield position + 1 - len(batch), batch
+            batch = []
