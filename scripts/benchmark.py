@@ -16,6 +16,7 @@ SECTIONS = {
     "startup": "--help and a config error",
     "peer": "comparing ResNet-18's layers, against onnxruntime's qdq_loss_debug",
     "dataset": "evaluating a data set, against the bare forward passes",
+    "small": "the quickstart's passes over its data, against four plain onnxruntime loops",
     "device": "evaluating on a live device, against the time inside its runner",
     "samples": "time and memory at ten times the samples",
     "nodes": "time at ten times the nodes",

@@ -1,6 +1,7 @@
 """Fitting a sample's arrays to a model's inputs: names, shapes and types."""
 
 from collections.abc import Collection, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,8 @@ def match_keys(keys: Collection[str], inputs: Sequence[InputSpec], single: Colle
 def name_arrays(values: Any, inputs: Sequence[InputSpec]) -> dict[str, Array]:
     """Arrays by input name, from a mapping or from the one array of a model with one input."""
     if isinstance(values, Mapping):
+        if all(spec.name in values for spec in inputs):
+            return {spec.name: _as_array(values[spec.name], spec.name) for spec in inputs}
         single = [key for key, value in values.items() if np.isscalar(value) or getattr(value, "shape", None) == ()]
         return {name: _as_array(values[key], name) for name, key in match_keys(values, inputs, single).items()}
     if len(inputs) != 1:
@@ -60,14 +63,27 @@ def name_arrays(values: Any, inputs: Sequence[InputSpec]) -> dict[str, Array]:
 def build_feed(values: Any, inputs: Sequence[InputSpec]) -> tuple[dict[str, Array], int]:
     """Fresh arrays exactly as the model is fed, and how often the item is repeated to fill a fixed batch."""
     arrays = name_arrays(values, inputs)
-    feed = {spec.name: cast_to(_add_unit_axes(arrays[spec.name], spec), spec) for spec in inputs}
-    repeats = _fixed_batch(feed, inputs)
-    for spec in inputs:
-        if repeats > 1 and _leading(feed[spec.name], spec) == repeats:
-            feed[spec.name] = np.repeat(feed[spec.name], repeats, axis=0)
-        if not fits(feed[spec.name].shape, spec):
-            raise FeedError(_shape_advice(arrays[spec.name].shape, spec))
+    feed = {spec.name: cast_to(arrays[spec.name], spec) for spec in inputs}
+    layouts, repeats = _fitted(tuple(values.shape for values in feed.values()), tuple(inputs))
+    for name, (shape, is_repeated) in zip(feed, layouts, strict=True):
+        feed[name] = np.repeat(feed[name].reshape(shape), repeats, axis=0) if is_repeated else feed[name].reshape(shape)
     return feed, repeats
+
+
+@lru_cache(maxsize=64)  # most sets have one shape, and a small model runs in less time than this takes
+def _fitted(given: tuple[Shape, ...], inputs: tuple[InputSpec, ...]) -> tuple[list[tuple[Shape, bool]], int]:
+    """Each input's shape for one item and whether it is repeated, and how often."""
+    shapes = list(map(_with_unit_axes, given, inputs))
+    # Where inputs disagree, a fixed first axis is no batch: it may count the layers of a recurrent state.
+    sizes = set(map(_leading, shapes, inputs)) - {None, 1}
+    repeats = (sizes.pop() or 1) if len(sizes) == 1 else 1
+    layouts = []
+    for own, shape, spec in zip(given, shapes, inputs, strict=True):
+        is_repeated = repeats > 1 and _leading(shape, spec) == repeats
+        if not fits((repeats, *shape[1:]) if is_repeated else shape, spec):
+            raise FeedError(_shape_advice(own, spec))
+        layouts.append((shape, is_repeated))
+    return layouts, repeats
 
 
 def fixed_size(dimension: int | str | None) -> int | None:
@@ -89,30 +105,24 @@ def _as_array(value: Any, name: str) -> Array:
         raise FeedError(f"input {name!r} is not an array ({error}). Give a numpy array.") from error
 
 
-def _add_unit_axes(array: Array, spec: InputSpec) -> Array:
+def _with_unit_axes(shape: Shape, spec: InputSpec) -> Shape:
     """Add the batch axis. Other axes of size 1 are added or dropped only where the model fixes all sizes."""
     if spec.shape is None:
-        return array
-    batched = array[None] if array.ndim == len(spec.shape) - 1 else array
-    if fits(batched.shape, spec):
+        return shape
+    batched = (1, *shape) if len(shape) == len(spec.shape) - 1 else shape
+    if fits(batched, spec):
         return batched
     sizes = [fixed_size(dimension) or 0 for dimension in spec.shape[1:]]
-    if [size for size in sizes if size != 1] == [size for size in array.shape if size != 1] and all(sizes):
-        return array.reshape([1, *sizes] if spec.shape else [])
+    if [size for size in sizes if size != 1] == [size for size in shape if size != 1] and all(sizes):
+        return (1, *sizes) if spec.shape else ()
     return batched
 
 
-def _leading(array: Array, spec: InputSpec) -> int | None:
-    """For an array of one item, the size that the model fixes for its first axis, or 0 if that is free."""
-    if not spec.shape or array.ndim != len(spec.shape) or len(array) != 1:
+def _leading(shape: Shape, spec: InputSpec) -> int | None:
+    """For the shape of one item, the size that the model fixes for its first axis, or 0 if that is free."""
+    if not spec.shape or len(shape) != len(spec.shape) or shape[0] != 1:
         return None
     return fixed_size(spec.shape[0]) or 0
-
-
-def _fixed_batch(feed: Mapping[str, Array], inputs: Sequence[InputSpec]) -> int:
-    # Where inputs disagree, a fixed first axis is no batch: it may count the layers of a recurrent state.
-    sizes = {_leading(feed[spec.name], spec) for spec in inputs} - {None, 1}
-    return (sizes.pop() or 1) if len(sizes) == 1 else 1
 
 
 def _shape_advice(shape: Shape, spec: InputSpec) -> str:
@@ -147,10 +157,11 @@ def cast_to(array: Array, spec: InputSpec) -> Array:
             f"input {spec.name!r} holds {array.dtype} values, which may be codes or real values. "
             f"Give codes as {spec.encoding.dtype}, or real values as float32."
         )
+    # numpy also calls 64-bit integers safe in float64, which they are not.
+    if array.dtype == spec.dtype or (array.itemsize < 8 and np.can_cast(array.dtype, spec.dtype)):
+        return array.astype(spec.dtype, order="C")
     with np.errstate(over="ignore", invalid="ignore"):
         cast = array.astype(spec.dtype, order="C")
-        if array.dtype == spec.dtype:
-            return cast
         if array.dtype.kind == "f" and spec.dtype.kind == "f":
             changed = ~np.isfinite(cast)
         else:

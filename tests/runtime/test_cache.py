@@ -12,6 +12,7 @@ from PIL import Image
 from tiny import config_for, normal, reference_outputs, small_cnn
 
 import quantscope
+from quantscope.compare import batches
 from quantscope.compare.baseline import Baseline
 from quantscope.engines.onnxruntime import OnnxRuntimeEngine
 from quantscope.quant import calibration
@@ -25,6 +26,7 @@ RULE = "schemes.int8.layers=[{match: fc, precision: int16}]"
 @pytest.fixture
 def config(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(batches, "MOST_SAMPLES", 16)  # as for a model whose outputs are worth keeping
     arrays = {"x": normal(150, 3, 8, 8), "label": np.arange(150) % 10}
     return config_for(small_cnn(tmp_path), arrays, SCHEMES, metrics=["top1"], compare={"samples": 6}, cache=True)
 
@@ -182,12 +184,14 @@ def test_damaged_entries_are_rebuilt(config, tmp_path, work):
 
 KILLED = """
 import itertools, os, signal, sys, quantscope
+from quantscope.compare import batches
 from quantscope.runtime import cache_entry
+batches.MOST_SAMPLES = 20
 cache_entry.CHECKPOINT_SECONDS = 0
 offer, offers = cache_entry.Checkpoint.offer, itertools.count(1)
 def offer_and_die(self, total):
     offer(self, total)
-    if next(offers) == 2 + 25:  # the shards of the 6 compared samples, and of 100 others
+    if next(offers) == 2 + 5:  # the shards of the 6 compared samples, and of 100 others
         os.kill(os.getpid(), signal.SIGKILL)
 cache_entry.Checkpoint.offer = offer_and_die
 cache_entry.time = type("Clock", (), {"monotonic": lambda: 0})

@@ -53,6 +53,13 @@ def test_neither_engine_scores_a_run_whose_index_quantization_has_broken(tmp_pat
         quantscope.evaluate(lookup(tmp_path, engine))
 
 
+def test_the_sample_that_fails_in_a_batch_is_named(tmp_path):
+    config = lookup(tmp_path, "tvm") | {"compare": {"samples": 1}}
+    np.savez(tmp_path / "data.npz", x=np.float32([[0.1 * at, 3.999 if at == 5 else 1.5] for at in range(9)]))
+    with pytest.raises(EngineError, match=r"fails on sample 5, which the baseline runs.*lookup"):
+        quantscope.evaluate(config)
+
+
 def test_a_crash_is_not_put_down_to_an_index(tmp_path, monkeypatch):
     healthy, child = TvmEngine.run, shared_child()
 
