@@ -1,6 +1,13 @@
 """What other packages share. Each name is imported on first use."""
 
-from .arrays import Array as Array, Feed as Feed, Shape as Shape, along as along, finite_peak as finite_peak
+from .arrays import (
+    Array as Array,
+    Feed as Feed,
+    Shape as Shape,
+    along as along,
+    finite_peak as finite_peak,
+    other_axes as other_axes,
+)
 from .encoding import FP16 as FP16, FP32 as FP32, Encoding as Encoding, plain_encoding as plain_encoding
 from .errors import (
     EngineError as EngineError,

@@ -1,6 +1,7 @@
 """What other packages share. Each name is imported on first use."""
 
 from .activations import value_inputs as value_inputs
+from .edit import GraphEdit as GraphEdit
 from .graph import Graph as Graph, Namer as Namer, Node as Node
 from .layers import Layer as Layer
 from .load import Model as Model, load_model as load_model

@@ -11,11 +11,13 @@ def free_axes(spec: InputSpec) -> list[int]:
     return [axis for axis, size in enumerate(spec.shape or ()) if not isinstance(size, int) or size < 1]
 
 
+def length_axes(spec: InputSpec) -> list[int]:
+    """The free axes that are no batch. A vector's one axis is a length, and an undeclared rank is taken as 2."""
+    return [1] if spec.shape is None else [axis for axis in free_axes(spec) if axis or len(spec.shape) == 1]
+
+
 def unsized_inputs(inputs: Sequence[InputSpec]) -> list[InputSpec]:
-    """Those with a free axis that is no batch. A vector's one axis is a length."""
-    return [
-        spec for spec in inputs if spec.shape is None or any(axis or len(spec.shape) == 1 for axis in free_axes(spec))
-    ]
+    return list(filter(length_axes, inputs))
 
 
 def stand_in_feed(inputs: Sequence[InputSpec], values: Mapping[str, float]) -> dict[str, Array]:

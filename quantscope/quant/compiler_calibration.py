@@ -32,6 +32,6 @@ class CompilerCalibration:
 
     def covered(self, settings: Settings) -> list[str]:
         """The layers that the scheme's own keys and rules leave as the options have them."""
-        if any(one.equalize or one.smooth or one.clamp_masks for one in settings.values()):
+        if any(one.rewrites_graph for one in settings.values()):
             return []  # these change the values of other layers too
         return [name for name, one in self.start if replace(settings[name], ruled=one.ruled) == one]

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from quantscope.core import Array
+from quantscope.core import Array, other_axes
 from quantscope.core.sums import padded
 
 # A bin is a run of float32 values with the same sign, exponent and first 9 bits of mantissa.
@@ -103,7 +103,7 @@ class Distribution:
     def update(self, values: Array, axis: int | None = None) -> None:
         if not values.size:
             return
-        others = tuple(other for other in range(values.ndim) if other != axis)
+        others = other_axes(axis, values.ndim)
         lows, highs = values.min(others), values.max(others)
         if not (np.isfinite(lows).all() and np.isfinite(highs).all()):
             finite = np.isfinite(values)

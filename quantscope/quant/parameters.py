@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from quantscope.config.scheme import WeightCalibration
-from quantscope.core import Array, Encoding, NumberFormat, Precision, Tensor
+from quantscope.core import Array, Encoding, NumberFormat, Precision, Tensor, other_axes
 from quantscope.core.formats import INT8
 from quantscope.model import Layer, Network, operators, value_inputs
 from quantscope.model.recompose import gain_and_offset
@@ -174,7 +174,7 @@ def _widened_for_bias(
     accumulator_bits = target.arithmetic.datapath(widest.bits).accumulator_bits
     bias_bits = min(32 if _has_int32_bias(operands, target) else _WIDE_BIAS_BITS, accumulator_bits)
     bias, scale, axis = _bias_and_scale(layer, operands, network.graph.constants[layer.bias])
-    largest = np.abs(bias).max(axis=tuple(other for other in range(bias.ndim) if other != axis))
+    largest = np.abs(bias).max(axis=other_axes(axis, bias.ndim))
     fill = (largest / scale).reshape(-1, weight.scale.size).max(axis=0) / (2.0 ** (bias_bits - 1) - 1)
     if not (fill > 1).any():
         return weight, 0

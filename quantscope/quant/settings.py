@@ -52,6 +52,10 @@ class LayerSettings:
         return self.precision is not None and self.precision.is_integer and self.range is None
 
     @property
+    def rewrites_graph(self) -> bool:
+        return bool(self.equalize or self.smooth or self.clamp_masks)
+
+    @property
     def corrects_bias(self) -> bool:
         return self.bias_correction and self.precision is not None and self.precision.is_integer
 

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from quantscope.core import Array, Frame, InputError, Sample, left_out
+from quantscope.core import Array, Frame, InputError, Sample, left_out, other_axes
 from quantscope.engines.base import Engine
 from quantscope.model import Network
 from quantscope.quant import Plan
@@ -81,7 +81,7 @@ class OutputNoise:
             totals.append(kept.sum())
             for axis in (axis for tensor, axis in self.channels if tensor == name):
                 own = self.network.state.stacked_axis(axis)
-                sums = np.ravel(kept.sum(axis=tuple(other for other in range(kept.ndim) if other != own)))
+                sums = np.ravel(kept.sum(axis=other_axes(own, kept.ndim)))
                 by_channel.append(np.pad(sums, (0, self.channels[name, axis] - len(sums))))
         return np.concatenate([totals, *by_channel])
 

@@ -14,7 +14,7 @@ from quantscope.metrics.decoders.yolo_heads import guess_family
 from quantscope.model import Model, Network, build_network, operators
 from quantscope.model.cut import find_cut
 from quantscope.model.pixel_scale import find_pixel_scale
-from quantscope.model.stand_in import free_axes, stand_in_feed
+from quantscope.model.stand_in import length_axes, stand_in_feed
 from quantscope.model.state import guess_state
 from quantscope.targets.profile import Target
 
@@ -86,17 +86,12 @@ def stand_ins(inputs: Sequence[InputSpec], image: ImageInput | None, state: Coll
     """The inputs with usual sizes for their free axes."""
     if image:
         return [[_sized(image.spec, dict(zip(image.axes, sides, strict=True)))] for sides in _SIDES]
-    lengths = [(spec, [] if spec.name in state else _lengths(spec)) for spec in inputs]
+    lengths = [(spec, [] if spec.name in state else length_axes(spec)) for spec in inputs]
     return [[_sized(spec, dict.fromkeys(axes, size)) for spec, axes in lengths] for size in _LENGTHS]
 
 
 def _is_sample_rate(spec: InputSpec) -> bool:
     return spec.name in ("sr", "sample_rate", "sampling_rate") and spec.dtype.itemsize > 1
-
-
-def _lengths(spec: InputSpec) -> list[int]:
-    """The free axes that are no batch."""
-    return [1] if spec.shape is None else [axis for axis in free_axes(spec) if axis or len(spec.shape) == 1]
 
 
 def _sized(spec: InputSpec, sizes: Mapping[int, int]) -> InputSpec:

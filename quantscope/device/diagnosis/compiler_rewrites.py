@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from quantscope.core import Array, along
+from quantscope.core import Array, along, other_axes
 from quantscope.device.diagnosis.layer_check import LayerCheck, only_moves
 from quantscope.device.diagnosis.patterns import has_wrong_scale, own_bias
 from quantscope.device.diagnosis.replay import Hypothesis, LayerReplay
@@ -80,7 +80,7 @@ def _clipped_weights(replay: LayerReplay, residual: Residual) -> Hypothesis | No
 
 def _limits(sizes: Array, channel_axis: int | None) -> Iterator[Array]:
     for axis in dict.fromkeys((None, channel_axis)):
-        others = tuple(other for other in range(sizes.ndim) if other != axis)
+        others = other_axes(axis, sizes.ndim)
         percentiles = np.percentile(sizes, _PERCENTILES, axis=others, keepdims=True)
         yield from percentiles
         largest = sizes.max(axis=others, keepdims=True)

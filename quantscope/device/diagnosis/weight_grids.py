@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from quantscope.core import Array
+from quantscope.core import Array, other_axes
 from quantscope.device.diagnosis.replay import Hypothesis, LayerReplay
 
 Rounding = Callable[[Array], Array]
@@ -23,7 +23,7 @@ def best_rounding(replay: LayerReplay, position: int) -> Hypothesis | None:
     (layer,) = layers
     name, source = str(layer.weight), layer.nodes[0].inputs[0]
     values = segment.graph.constants[name]
-    others = tuple(axis for axis in range(values.ndim) if axis != layer.weight_axis)
+    others = other_axes(layer.weight_axis, values.ndim)
     is_fed = source in (*segment.sources, *segment.model_inputs) and not replay.view.bits(replay.tensor)
 
     def hypothesis(weights: Array, of_input: Rounding | None) -> Hypothesis:

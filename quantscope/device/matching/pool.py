@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantscope.core import Array, Encoding, Shape, Tensor, decibels, left_out, power
+from quantscope.core import Array, Encoding, Shape, Tensor, decibels, left_out, other_axes, power
 from quantscope.device.matching.layouts import Layout, layouts_between, squeezed
 from quantscope.device.matching.scales import grid_for
 from quantscope.model import Network
@@ -188,7 +188,7 @@ def _gain(wanted: Array, actual: Array, axis: int | None) -> Array | None:
         return None
     if axis is not None and wanted.size < _MIN_VALUES_PER_GAIN * wanted.shape[axis]:
         axis = None
-    others = tuple(other for other in range(wanted.ndim) if other != axis)
+    others = other_axes(axis, wanted.ndim)
     signal = (wanted * wanted).sum(others, keepdims=True)
     return np.asarray(np.maximum((wanted * actual).sum(others, keepdims=True), 0) / np.where(signal > 0, signal, 1))
 

@@ -6,36 +6,32 @@ from dataclasses import replace
 import numpy as np
 
 from quantscope.core import Array
-from quantscope.model.graph import Graph, Namer, Node
+from quantscope.model.edit import GraphEdit
+from quantscope.model.graph import Graph, Node
 from quantscope.model.operators import grouped, ungrouped
 
 
 def fold_affine(graph: Graph, frozen: Collection[str] = ()) -> Graph:
     """Constants in `frozen` were quantized by the model's maker, and stay as they are."""
-    constants, namer = dict(graph.constants), Namer(graph)
-    absorbed: set[Node] = set()
-    nodes = []
+    edit = GraphEdit(graph)
     for node in graph.nodes:
-        if node in absorbed:
-            continue
         parameters = [name for name in node.inputs[1:] if name]
-        foldable = node.kind in ("Conv", "ConvTranspose", "Gemm") and all(name in constants for name in parameters)
-        if foldable and not any(name in frozen for name in parameters):
-            followers = _followers(node, graph, frozen)
-            if followers or node.attribute("alpha", 1.0) != 1 or node.attribute("beta", 1.0) != 1:
-                weight, bias = _folded_parameters(node, followers, graph)
-                names = [namer(f"{node.inputs[1]}#folded"), namer(f"{node.inputs[1]}#bias")]
-                constants.update(zip(names, (weight, bias), strict=True))
-                absorbed.update(followers)
-                node = replace(
-                    node,
-                    inputs=(node.inputs[0], *names),
-                    outputs=list(followers)[-1].writes if followers else node.outputs,
-                    attributes={key: value for key, value in node.attributes.items() if key not in ("alpha", "beta")},
-                    sources=tuple(source for part in (node, *followers) for source in part.sources),
-                )
-        nodes.append(node)
-    return replace(graph, nodes=tuple(nodes), constants=constants).pruned()
+        foldable = node.kind in ("Conv", "ConvTranspose", "Gemm") and all(one in graph.constants for one in parameters)
+        if not foldable or any(name in frozen for name in parameters):
+            continue
+        followers = _followers(node, graph, frozen)
+        if followers or node.attribute("alpha", 1.0) != 1 or node.attribute("beta", 1.0) != 1:
+            weight, bias = _folded_parameters(node, followers, graph)
+            names = edit.constant(f"{node.inputs[1]}#folded", weight), edit.constant(f"{node.inputs[1]}#bias", bias)
+            folded = replace(
+                node,
+                inputs=(node.inputs[0], *names),
+                outputs=list(followers)[-1].writes if followers else node.outputs,
+                attributes={key: value for key, value in node.attributes.items() if key not in ("alpha", "beta")},
+                sources=tuple(source for part in (node, *followers) for source in part.sources),
+            )
+            edit.replaced |= dict.fromkeys(followers, ()) | {node: [folded]}
+    return edit.finish().pruned()
 
 
 def _output_channels(node: Node, weight: Array) -> int:

@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 from onnx import numpy_helper
 
-from quantscope.model.graph import Graph, Namer, Node
+from quantscope.model.edit import GraphEdit
+from quantscope.model.graph import Graph, Node
 from quantscope.model.masks import MASK_MAGNITUDE
 from quantscope.model.operators import QDQ, RANDOM
 from quantscope.model.session import OrtSession
@@ -33,12 +34,11 @@ def fold_constants(graph: Graph, keep_qdq: bool = False) -> Graph:
 
 def expose_mask_fills(graph: Graph) -> Graph:
     """Plans can then round or clamp it like any other mask constant."""
-    constants, namer, nodes = dict(graph.constants), Namer(graph), []
+    edit = GraphEdit(graph)
     for node in graph.nodes:
         if node.kind == "ConstantOfShape" and "value" in node.attributes:
             value = numpy_helper.to_array(node.attributes["value"].t).reshape(())
             if value.dtype.kind == "f" and value <= -MASK_MAGNITUDE:
-                constants[name := namer(f"{node.outputs[0]}#value")] = value
-                node = Node("Expand", (name, node.inputs[0]), node.outputs, sources=node.sources)
-        nodes.append(node)
-    return replace(graph, nodes=tuple(nodes), constants=constants)
+                fill = edit.constant(f"{node.outputs[0]}#value", value)
+                edit.replaced[node] = [Node("Expand", (fill, node.inputs[0]), node.outputs, sources=node.sources)]
+    return edit.finish()

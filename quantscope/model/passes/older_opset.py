@@ -1,13 +1,14 @@
 """Writes a graph at an older opset, for a tool that reads no newer one. No value changes."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
-from quantscope.core import Array, InputError, Shape
-from quantscope.model.graph import Graph, Namer, Node
+from quantscope.core import InputError, Shape
+from quantscope.model.edit import GraphEdit
+from quantscope.model.graph import Graph, Node
 from quantscope.model.passes.opset import InexpressibleNode, convert_opset
 
 # It brought Gelu, and gave GridSample any rank and other names for its modes.
@@ -52,22 +53,21 @@ def _with_old_grid_samples(graph: Graph, shapes: Mapping[str, Shape]) -> Graph:
 
 def _without_gelu(graph: Graph) -> Graph:
     """In the form that torch exports, which converters fuse again. ONNX's own definition has CastLike and Sum."""
-    namer, constants = Namer(graph), dict(graph.constants)
-    nodes = [
-        part for node in graph.nodes for part in (_gelu(node, namer, constants) if node.kind == "Gelu" else [node])
-    ]
-    return replace(graph, nodes=tuple(nodes), constants=constants)
+    edit = GraphEdit(graph)
+    edit.replaced = {node: _gelu(node, edit) for node in graph.nodes if node.kind == "Gelu"}
+    return edit.finish()
 
 
-def _gelu(node: Node, namer: Namer, constants: dict[str, Array]) -> Iterator[Node]:
+def _gelu(node: Node, edit: GraphEdit) -> list[Node]:
     steps: list[Node] = []
 
     def step(op: str, *operands: str | float) -> str:
-        names = [one if isinstance(one, str) else namer(f"{node.outputs[0]}#constant") for one in operands]
-        constants.update(
-            {name: np.array(one, np.float32) for name, one in zip(names, operands, strict=True) if name != one}
-        )
-        steps.append(Node.make(op, names, [namer(f"{node.outputs[0]}#{op.lower()}")]))
+        stem = node.outputs[0]
+        names = [
+            one if isinstance(one, str) else edit.constant(f"{stem}#constant", np.array(one, np.float32))
+            for one in operands
+        ]
+        steps.append(Node.make(op, names, [edit.name(f"{stem}#{op.lower()}")]))
         return steps[-1].outputs[0]
 
     x = node.inputs[0]
@@ -77,5 +77,4 @@ def _gelu(node: Node, namer: Namer, constants: dict[str, Array]) -> Iterator[Nod
     else:
         gate = step("Erf", step("Div", x, math.sqrt(2)))
     step("Mul", step("Mul", x, step("Add", gate, 1.0)), 0.5)
-    yield from steps[:-1]
-    yield replace(steps[-1], outputs=node.outputs, sources=node.sources)
+    return [*steps[:-1], replace(steps[-1], outputs=node.outputs, sources=node.sources)]

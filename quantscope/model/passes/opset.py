@@ -10,7 +10,8 @@ import onnx.version_converter
 from onnx import helper
 
 from quantscope.core import EngineError, InputError
-from quantscope.model.graph import Graph, Namer, Node, nested_graphs, subgraphs
+from quantscope.model.edit import GraphEdit
+from quantscope.model.graph import Graph, Node, nested_graphs, subgraphs
 from quantscope.model.proto import CONVERSION_ERRORS, from_proto, is_large, to_proto
 from quantscope.model.session import OrtSession, runs_opset
 
@@ -93,25 +94,22 @@ def _stays_as_it_is(node: Node, graph: Graph) -> bool:
 
 def _without_old_group_norm(graph: Graph) -> Graph:
     """Before opset 21 its gain and offset are per group, which the converter ignores. That is an InstanceNorm."""
-    constants, namer, nodes = dict(graph.constants), Namer(graph), []
+    edit = GraphEdit(graph)
     for node in graph.nodes:
         if node.kind != "GroupNormalization" or graph.opsets[""] >= 21:
-            nodes.append(node)
             continue
-        groups, shape, grouped, normed = (
-            namer(f"{node.outputs[0]}#{part}") for part in ("groups", "shape", "in", "out")
-        )
-        constants[groups] = np.array([0, node.attribute("num_groups"), -1], np.int64)
+        groups = edit.constant(f"{node.outputs[0]}#groups", np.array([0, node.attribute("num_groups"), -1], np.int64))
+        shape, grouped, normed = (edit.name(f"{node.outputs[0]}#{part}") for part in ("shape", "in", "out"))
         norm = Node.make(
             "InstanceNormalization", [grouped, *node.inputs[1:]], [normed], epsilon=node.attribute("epsilon", 1e-5)
         )
-        nodes += [
+        edit.replaced[node] = [
             Node.make("Shape", node.inputs[:1], [shape]),
             Node.make("Reshape", [node.inputs[0], groups], [grouped]),
             replace(norm, sources=node.sources),
             Node.make("Reshape", [normed, shape], node.outputs),
         ]
-    return replace(graph, nodes=tuple(nodes), constants=constants)
+    return edit.finish()
 
 
 def _keep_old_resize(node: Node, graph: Graph) -> Node:

@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike
 from onnx import TensorProto, helper
 
 from quantscope.core import Array, Encoding, InputError, Tensor
-from quantscope.model.graph import Graph, Namer, Node, nested_graphs, permutation
+from quantscope.model.edit import GraphEdit
+from quantscope.model.graph import Graph, Node, nested_graphs, permutation
 from quantscope.model.operators import MOVES_DATA, QDQ, READS_SHAPE_ONLY, REARRANGES
 from quantscope.model.passes.integer_operators import (
     DEQUANTIZE,
@@ -244,11 +245,10 @@ def _first_dequantize(tensor: str, graph: Graph) -> Node | None:
 
 def _clip_in_place_of_quantize(graph: Graph, coded: Mapping[str, Encoding]) -> Graph:
     """Nodes that worked on codes then work on real values."""
-    constants, namer, nodes = dict(graph.constants), Namer(graph), list[Node]()
+    edit = GraphEdit(graph)
 
     def constant(node: Node, role: str, value: ArrayLike) -> str:
-        constants[name := namer(f"{node.outputs[0]}#{role}")] = np.asarray(value, np.float32)
-        return name
+        return edit.constant(f"{node.outputs[0]}#{role}", np.asarray(value, np.float32))
 
     def real(node: Node, position: int, default: float) -> Array:
         code = graph.constants[node.inputs[position]] if node.input(position) else np.array(default)
@@ -263,20 +263,22 @@ def _clip_in_place_of_quantize(graph: Graph, coded: Mapping[str, Encoding]) -> G
             source = graph.producers.get(node.inputs[0])
             narrows = ends and source and source.op == QUANTIZE and graph.sole_consumer(node.inputs[0]) is node
             first = source if source and narrows else node
-            node = Node("Clip", (first.inputs[0], *bounds), node.outputs, sources=first.sources)
+            edit.replaced[node] = [Node("Clip", (first.inputs[0], *bounds), node.outputs, sources=first.sources)]
         elif encoding and node.kind == "Pad" and node.attribute("mode", "constant") == "constant":
             fill = constant(node, "fill", real(node, 2, 0))
-            node = replace(node, inputs=(*node.inputs[:2], fill, *node.inputs[3:]))
+            edit.replaced[node] = [replace(node, inputs=(*node.inputs[:2], fill, *node.inputs[3:]))]
         elif encoding and node.kind == "Resize" and node.attribute("mode") == "linear":
             # onnxruntime drops the fraction of each code, which is to round it after half a step towards code 0.
-            exact, centred, shrunk = (namer(f"{node.outputs[0]}#{step}") for step in ("exact", "centred", "shrunk"))
+            exact, centred, shrunk = (edit.name(f"{node.outputs[0]}#{one}") for one in ("exact", "centred", "shrunk"))
             origin, half = constant(node, "origin", encoding.dequantize(np.array(0))), float(encoding.scale) * 0.499
-            nodes += [replace(node, outputs=(exact,)), Node.make("Sub", [exact, origin], [centred])]
-            nodes.append(Node.make("Shrink", [centred], [shrunk], bias=half, lambd=half))
-            node = Node.make("Add", [shrunk, origin], node.outputs)
-        nodes.append(node)
+            edit.replaced[node] = [
+                replace(node, outputs=(exact,)),
+                Node.make("Sub", [exact, origin], [centred]),
+                Node.make("Shrink", [centred], [shrunk], bias=half, lambd=half),
+                Node.make("Add", [shrunk, origin], node.outputs),
+            ]
     inputs = (replace(spec, dtype=np.dtype(np.float32)) if spec.name in coded else spec for spec in graph.inputs)
-    return replace(graph, nodes=tuple(nodes), constants=constants, inputs=tuple(inputs))
+    return replace(edit.finish(), inputs=tuple(inputs))
 
 
 def _drop_dequantize(graph: Graph) -> tuple[Graph, dict[str, str]]:

@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from quantscope.core import Array, InputError
-from quantscope.model.graph import Graph, Namer, Node
+from quantscope.model.edit import GraphEdit
+from quantscope.model.graph import Graph, Node
 from quantscope.model.passes.opset import upgrade_opset
 
 _DOMAINS = ("qonnx.custom_op.general", "finn.custom_op.general", "onnx.brevitas")
@@ -15,11 +16,10 @@ def expand_qonnx(graph: Graph) -> Graph:
     if not any(node.domain in _DOMAINS for node in graph.nodes):
         return graph
     graph = upgrade_opset(replace(graph, opsets={**dict.fromkeys(_DOMAINS, 1), **graph.opsets}))
-    constants, namer, nodes = dict(graph.constants), Namer(graph), list[Node]()
-    for node in graph.nodes:
-        nodes += _expanded(node, constants, namer) if node.domain in _DOMAINS else [node]
+    edit = GraphEdit(graph)
+    edit.replaced = {node: _expanded(node, edit) for node in graph.nodes if node.domain in _DOMAINS}
     opsets = {domain: version for domain, version in graph.opsets.items() if domain not in _DOMAINS}
-    return replace(graph, nodes=tuple(nodes), constants=constants, opsets=opsets).pruned()
+    return replace(edit.finish(), opsets=opsets).pruned()
 
 
 def _refusal(node: Node, reason: str) -> InputError:
@@ -29,7 +29,8 @@ def _refusal(node: Node, reason: str) -> InputError:
     )
 
 
-def _expanded(node: Node, constants: dict[str, Array], namer: Namer) -> list[Node]:
+def _expanded(node: Node, edit: GraphEdit) -> list[Node]:
+    constants = edit.constants
     if node.op not in ("Quant", "IntQuant"):
         raise _refusal(node, "which quantscope does not read")
     if len(node.inputs) != 4 or not all(name in constants for name in node.inputs[1:]):
@@ -49,8 +50,7 @@ def _expanded(node: Node, constants: dict[str, Array], namer: Namer) -> list[Nod
         raise _refusal(node, "with scales along several axes, or a scale or zero point that no code can have")
 
     def constant(role: str, array: Array) -> str:
-        constants[name := namer(f"{node.outputs[0]}#{role}")] = array
-        return name
+        return edit.constant(f"{node.outputs[0]}#{role}", array)
 
     shape, axis = (-1,) if axes else (), axes[0] if axes else 0
     grid = (
@@ -61,7 +61,7 @@ def _expanded(node: Node, constants: dict[str, Array], namer: Namer) -> list[Nod
         steps = np.rint(values / scale + zero_point).astype(np.float64)
         codes, nodes = constant("codes", np.asarray(np.clip(steps, low, high)).astype(dtype)), []
     else:
-        wide, codes = namer(f"{node.outputs[0]}#wide"), namer(f"{node.outputs[0]}#codes")
+        wide, codes = edit.name(f"{node.outputs[0]}#wide"), edit.name(f"{node.outputs[0]}#codes")
         quantize = Node.make("QuantizeLinear", [node.inputs[0], *grid], [wide], axis=axis)
         nodes = [replace(quantize, sources=tuple((name, quantize.op) for name, _ in node.sources))]
         if (low, high) == (np.iinfo(dtype).min, np.iinfo(dtype).max):

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from quantscope.core import Array, Encoding, InputError, Powers, Tensor
+from quantscope.core import Array, Encoding, InputError, Powers, Tensor, other_axes
 from quantscope.model import Layer, Model
 from quantscope.model.passes.constants import fold_constants
 from quantscope.model.passes.float32 import to_float32
@@ -86,7 +86,7 @@ def range_misfit(values: Array, quantizer: Quantizer, tensor: Tensor) -> float:
     if not quantizer.format.is_integer:
         return 0.0
     axis = tensor.encoding.axis
-    largest = np.abs(values).max(axis=tuple(other for other in range(values.ndim) if other != axis), initial=0)
+    largest = np.abs(values).max(axis=other_axes(axis, values.ndim), initial=0)
     low, high = quantizer.format.code_range
     limit = np.maximum(high - quantizer.zero_point, quantizer.zero_point - low) * quantizer.scale
     fill = (largest / limit)[np.atleast_1d(largest) > 0]
@@ -99,7 +99,7 @@ def with_folded_gain(tensor: Tensor, original: Array, folded: Array, layer: Laye
     assert encoding
     if not encoding.is_integer:
         return Tensor(encoding.quantize(folded), encoding)
-    others = tuple(other for other in range(original.ndim) if other != axis)
+    others = other_axes(axis, original.ndim)
     power = np.square(original, dtype=np.float64).sum(others, keepdims=True)
     gain = (folded.astype(np.float64) * original).sum(others, keepdims=True) / np.where(power > 0, power, 1)
     if encoding.blocks or encoding.axis not in (None, axis) or sqnr_db(folded, original * gain) < 100:

@@ -8,7 +8,7 @@ import numpy as np
 
 from quantscope.core import Array, Encoding, Tensor
 from quantscope.core.formats import INT8
-from quantscope.model import Graph, Namer, Node, operators
+from quantscope.model import Graph, GraphEdit, Node, operators
 from quantscope.model.recompose import as_one_node, gain_and_offset
 from quantscope.quant import LayerPlan, Plan
 from quantscope.quant.grid import Grid
@@ -80,17 +80,16 @@ def _float_constants(graph: Graph, plan: Plan, held: Mapping[str, Encoding]) -> 
 
 def _with_encoded_bounds(graph: Graph, encoded: Mapping[str, Encoding]) -> tuple[Graph, dict[str, Encoding]]:
     """AIMET quantizes a Clip's bounds. Each gets a copy, on a grid that holds it exactly."""
-    namer, constants, nodes, encodings = Namer(graph), dict(graph.constants), [], {}
+    edit, encodings = GraphEdit(graph), dict[str, Encoding]()
     for node in graph.nodes:
         source = encoded.get(node.outputs[0])
         if node.kind == "Clip" and source and source.is_integer:
-            copies = {name: namer(name) for name in node.inputs[1:] if name in constants}
-            for name, copy in copies.items():
-                constants[copy] = value = constants[name]
-                encodings[copy] = Grid(source.format, symmetric=False).encode(value, value)
-            node = node.renamed(copies)
-        nodes.append(node)
-    return replace(graph, nodes=tuple(nodes), constants=constants).pruned(), encodings
+            bounds = {name: graph.constants[name] for name in node.inputs[1:] if name in graph.constants}
+            copies = {name: edit.constant(name, value) for name, value in bounds.items()}
+            grid = Grid(source.format, symmetric=False)
+            encodings |= {copies[name]: grid.encode(value, value) for name, value in bounds.items()}
+            edit.replaced[node] = [node.renamed(copies)]
+    return edit.finish().pruned(), encodings
 
 
 def _with_untied_concats(graph: Graph, holders: Mapping[str, str], entries: dict[str, list[dict[str, Any]]]) -> Graph:
@@ -98,35 +97,34 @@ def _with_untied_concats(graph: Graph, holders: Mapping[str, str], entries: dict
 
     The product is then what AIMET ties, and rounding it is the plan's requantization. `entries` gains the new tensors.
     """
-    namer, constants, nodes = Namer(graph), dict(graph.constants), []
+    edit = GraphEdit(graph)
     for node in graph.nodes:
         joined, copies = entries.get(node.outputs[0]) if node.kind == "Concat" else None, {}
+        steps = []
         for name in dict.fromkeys(node.inputs):
             if joined and joined[0]["dtype"] == "int" and entries.get(holders.get(name, name)) != joined:
-                copies[name] = namer(f"{name}#joined")
+                copies[name] = edit.name(f"{name}#joined")
                 entries[copies[name]] = joined
-                nodes.append(_times_one(name, copies[name], namer, constants, entries))
-        nodes.append(node.renamed(copies))
-    return replace(graph, nodes=tuple(nodes), constants=constants)
+                steps.append(_times_one(name, copies[name], edit, entries))
+        edit.replaced[node] = [*steps, node.renamed(copies)]
+    return edit.finish()
 
 
 def _with_places_for_new_widths(graph: Graph, entries: dict[str, list[dict[str, Any]]]) -> Graph:
     """AIMET has no quantizer after a node that only moves data. Where the width changes there, a product gets it."""
-    namer, constants, nodes = Namer(graph), dict(graph.constants), []
+    edit = GraphEdit(graph)
     for node in graph.nodes:
         rounded = [name for name in node.writes if name in entries] if node.kind in KEEPS_GRID else []
-        moved = {name: namer(f"{name}#moved") for name in rounded}
-        nodes.append(node.renamed({}, moved))
-        nodes += [_times_one(source, name, namer, constants, entries) for name, source in moved.items()]
-    return replace(graph, nodes=tuple(nodes), constants=constants)
+        moved = {name: edit.name(f"{name}#moved") for name in rounded}
+        products = [_times_one(source, name, edit, entries) for name, source in moved.items()]
+        edit.replaced[node] = [node.renamed({}, moved), *products]
+    return edit.finish()
 
 
-def _times_one(
-    source: str, result: str, namer: Namer, constants: dict[str, Array], entries: dict[str, list[dict[str, Any]]]
-) -> Node:
-    """`constants` and `entries` gain the factor, in the type of the result."""
-    one, like = namer(f"{source}#one"), entries[result]
-    constants[one], entries[one] = np.ones((), np.float32), like
+def _times_one(source: str, result: str, edit: GraphEdit, entries: dict[str, list[dict[str, Any]]]) -> Node:
+    """`edit` and `entries` gain the factor, in the type of the result."""
+    one = edit.constant(f"{source}#one", np.ones((), np.float32))
+    entries[one] = like = entries[result]
     if like[0]["dtype"] == "int":
         entries[one] = _channels(Grid(replace(INT8, bits=like[0]["bitwidth"]), symmetric=False).encode(0, 1), False)
     return Node.make("Mul", [source, one], [result])
@@ -180,10 +178,10 @@ def with_named_encodings(plan: Plan, for_aimet: bool = False) -> tuple[Graph, di
     one, which AIMET may refuse, and writes a decomposed GELU or LayerNorm as one node, with one encoding.
     """
     graph = plan.network.graph
-    namer, constants = Namer(graph), dict(graph.constants)
+    edit = GraphEdit(graph)
+    constants = edit.constants
     parameters: dict[str, Encoding] = {}
     uses: dict[str, list[str]] = {}
-    nodes: dict[Node, Node] = {}
     for planned in plan.layers:
         renamed = {}
         for name, tensor in planned.constants.items():
@@ -192,7 +190,7 @@ def with_named_encodings(plan: Plan, for_aimet: bool = False) -> tuple[Graph, di
             known = uses.setdefault(name, [])
             same = (one for one in known if parameters.get(one) == encoding and np.array_equal(constants[one], values))
             renamed[name] = (not for_aimet and next(same, None)) or (
-                namer(name) if known or name in plan.plain_constants else name
+                edit.name(name) if known or name in plan.plain_constants else name
             )
             known.append(renamed[name])
             constants[renamed[name]] = values
@@ -202,14 +200,13 @@ def with_named_encodings(plan: Plan, for_aimet: bool = False) -> tuple[Graph, di
         read = (name for node in layer.nodes for name in node.inputs if name in graph.constants)
         for name in read if for_aimet and not planned.precision.is_integer else ():
             if name not in renamed and len(graph.consumers(name)) > 1:
-                constants[renamed.setdefault(name, namer(name))] = graph.constants[name]
-        nodes |= {node: node.renamed(renamed) for node in layer.nodes}
+                constants[renamed.setdefault(name, edit.name(name))] = graph.constants[name]
+        edit.replaced |= {node: [node.renamed(renamed)] for node in layer.nodes}
         if for_aimet and layer.op == "HardSwish" and len(layer.nodes) > 1:
-            nodes[layer.nodes[-1]] = replace(layer.nodes[-1], op="HardSwish", inputs=layer.inputs)
+            edit.replaced[layer.nodes[-1]] = [replace(layer.nodes[-1], op="HardSwish", inputs=layer.inputs)]
         elif for_aimet and (whole := as_one_node(layer, plan.network)):
-            nodes[planned.layer.nodes[-1]] = whole.renamed(renamed)
-    written = replace(graph, nodes=tuple(nodes.get(node, node) for node in graph.nodes), constants=constants)
-    return written.pruned(), parameters
+            edit.replaced[layer.nodes[-1]] = [whole.renamed(renamed)]
+    return edit.finish().pruned(), parameters
 
 
 def _is_bias(name: str, planned: LayerPlan, plan: Plan) -> bool:

@@ -14,7 +14,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from quantscope.model import Graph, Namer, Node, operators
+from quantscope.model import Graph, GraphEdit, Node, operators
 from quantscope.model.passes.opset import WORKING_OPSET
 from quantscope.quant import LayerPlan, Plan, lower_to_qdq
 from quantscope.vendors.exporters import ExportRequest, WrittenFiles
@@ -86,7 +86,7 @@ def _wide_bias_warnings(plan: Plan) -> list[str]:
 
 def _shielded(plan: Plan, graph: Graph, computed: Mapping[str, str]) -> Graph:
     """With steps that change nothing, put before operands so that the optimizer's patterns do not match."""
-    namer, constants, nodes = Namer(graph), dict(graph.constants), {node: [node] for node in graph.nodes}
+    edit = GraphEdit(graph)
     for planned in plan.layers:
         if planned.layer.op not in operators.WEIGHTED or planned.precision.activations.is_half:
             continue
@@ -96,19 +96,20 @@ def _shielded(plan: Plan, graph: Graph, computed: Mapping[str, str]) -> Graph:
                 operand = node.input(position)
                 if _would_be_quantized(name, planned):
                     # Add a dequantized zero, which is never folded.
-                    zero, scale, argument = (namer(f"{operand}#{part}") for part in ("nil", "unit", "nothing"))
-                    constants |= {zero: np.zeros((), np.uint8), scale: np.ones((), np.float32)}
+                    zero = edit.constant(f"{operand}#nil", np.zeros((), np.uint8))
+                    scale = edit.constant(f"{operand}#unit", np.ones((), np.float32))
+                    argument = edit.name(f"{operand}#nothing")
                     steps.append(Node.make("DequantizeLinear", [zero, scale], [argument]))
                     op = "Add"
                 elif name == planned.layer.weight and position == 1 and _would_round_activations(planned):
-                    op, argument = "Reshape", namer(f"{operand}#shape")  # to the same shape
-                    constants[argument] = np.array(plan.network.graph.constants[name].shape, np.int64)
+                    same_shape = np.array(plan.network.graph.constants[name].shape, np.int64)
+                    op, argument = "Reshape", edit.constant(f"{operand}#shape", same_shape)
                 else:
                     continue
-                reads[operand] = namer(f"{operand}#kept")
+                reads[operand] = edit.name(f"{operand}#kept")
                 steps.append(Node.make(op, [operand, argument], [reads[operand]]))
-            nodes[node] = [*steps, node.renamed(reads)]
-    return replace(graph, nodes=tuple(part for parts in nodes.values() for part in parts), constants=constants).pruned()
+            edit.replaced[node] = [*steps, node.renamed(reads)]
+    return edit.finish().pruned()
 
 
 def _would_be_quantized(name: str, planned: LayerPlan) -> bool:

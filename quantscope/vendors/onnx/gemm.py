@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from quantscope.core import Shape
-from quantscope.model import Graph, Namer, Node
+from quantscope.model import Graph, GraphEdit, Node
 from quantscope.quant import Plan
 
 
@@ -21,8 +21,7 @@ def with_gemms(graph: Graph, plan: Plan, computed: Mapping[str, str]) -> Graph:
         if len(network.shapes[weight]) == 2:
             nodes = [graph.producers[computed[node.writes[0]]] for node in layer.nodes]
             writer.rewrite(nodes, network.shapes[source], network.shapes[layer.tensor])
-    nodes = [part for node in graph.nodes for part in writer.replaced.get(node, [node])]
-    graph = replace(graph, nodes=tuple(nodes), constants=writer.constants)
+    graph = writer.finish()
     if not plan.target.export.node_units:
         graph = replace(graph, nodes=tuple(_before_rounding(node, graph) for node in graph.nodes))
     return graph.pruned()
@@ -45,12 +44,8 @@ def _before_rounding(node: Node, graph: Graph) -> Node:
     return node.renamed({node.inputs[0]: source}, {}) if first == second and source not in graph.producers else node
 
 
-class _GemmWriter:
-    """The nodes that take others' places, and the constants that they read."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self.name, self.constants = graph, Namer(graph), dict(graph.constants)
-        self.replaced: dict[Node, list[Node]] = {}
+class _GemmWriter(GraphEdit):
+    """An edit that makes Gemms."""
 
     def rewrite(self, nodes: list[Node], input_shape: Shape, output_shape: Shape) -> None:
         """`nodes` are a MatMul, an Add, and any rectifiers."""
@@ -75,7 +70,7 @@ class _GemmWriter:
         stored = dequantize.inputs[0] if dequantize else bias
         if self.constants[stored].ndim == 1:
             return bias
-        self.constants[vector := self.name(f"{stored}#vector")] = self.constants[stored].ravel()
+        vector = self.constant(f"{stored}#vector", self.constants[stored].ravel())
         if not dequantize:
             return vector
         result = self.name(f"{bias}#vector")
@@ -83,7 +78,7 @@ class _GemmWriter:
         return result
 
     def _reshaped(self, source: str, shape: Shape, result: str, steps: list[Node]) -> str:
-        self.constants[sizes := self.name(f"{result}#shape")] = np.array(shape, np.int64)
+        sizes = self.constant(f"{result}#shape", np.array(shape, np.int64))
         steps.append(Node.make("Reshape", [source, sizes], [result]))
         return result
 

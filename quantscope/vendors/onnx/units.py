@@ -9,9 +9,8 @@ from itertools import chain
 
 import numpy as np
 
-from quantscope.core import Array
 from quantscope.core.formats import FP32
-from quantscope.model import Graph, Namer, Node, operators, value_inputs
+from quantscope.model import Graph, GraphEdit, Node, operators, value_inputs
 from quantscope.model.recompose import as_one_node
 from quantscope.quant import LayerPlan, Plan
 from quantscope.quant.qdq import QdqGraph
@@ -23,9 +22,7 @@ def as_node_units(plan: Plan, lowered: QdqGraph) -> tuple[Graph, list[str]]:
     for planned in plan.layers:
         if planned.layer.nodes and planned.precision.activations != FP32:
             rewriter.rewrite(planned)
-    graph = lowered.graph
-    nodes = tuple(part for node in graph.nodes for part in rewriter.replaced.get(node, [node]))
-    graph = replace(graph, nodes=nodes, constants=rewriter.constants)
+    graph = rewriter.finish()
     if not (left := rewriter.left_in_float):
         return graph, []
     return graph, [
@@ -41,13 +38,12 @@ def _room_for_finer_codes(planned: LayerPlan) -> int:
     return 1 << min(8, max(0, 31 - largest.bit_length()))
 
 
-class _Rewriter:
-    """The nodes that replace some of a graph's, and its constants with theirs."""
+class _Rewriter(GraphEdit):
+    """An edit that makes node units."""
 
     def __init__(self, plan: Plan, lowered: QdqGraph) -> None:
-        self.plan, self.graph, self.computed = plan, lowered.graph, lowered.computed
-        self.name, self.constants = Namer(self.graph), dict(self.graph.constants)
-        self.replaced: dict[Node, list[Node]] = {}
+        super().__init__(lowered.graph)
+        self.plan, self.computed = plan, lowered.computed
         self.left_in_float: list[str] = []
 
     def rewrite(self, planned: LayerPlan) -> None:
@@ -94,7 +90,7 @@ class _Rewriter:
             return node
         factor, top = self.name(f"{node.outputs[0]}#factor"), np.iinfo(dtype.name).max
         parts = np.full(divisor.shape, top, dtype), np.array(1 / divisor.item() / top, np.float32), np.zeros((), dtype)
-        steps.append(Node.make("DequantizeLinear", [self._constant(f"{factor}#", part) for part in parts], [factor]))
+        steps.append(Node.make("DequantizeLinear", [self.constant(f"{factor}#", part) for part in parts], [factor]))
         return replace(node, op="Mul", inputs=(node.inputs[0], factor))
 
     def _as_type(self, tensor: str, dtype: np.dtype[np.generic], finer: int, steps: list[Node]) -> str | None:
@@ -107,8 +103,8 @@ class _Rewriter:
             return None
         wide = self.name(f"{tensor}#wide")
         parameters = (
-            self._constant(f"{wide}#scale", np.asarray(scale / np.float32(finer))),
-            self._constant(f"{wide}#zero", np.asarray(zero.astype(np.int32) * finer, dtype)),
+            self.constant(f"{wide}#scale", np.asarray(scale / np.float32(finer))),
+            self.constant(f"{wide}#zero", np.asarray(zero.astype(np.int32) * finer, dtype)),
         )
         steps += self._rounded(tensor, wide, parameters)
         return wide
@@ -121,7 +117,7 @@ class _Rewriter:
             if source.kind == "DequantizeLinear" and codes is not None and codes.dtype == np.int32:
                 name = renamed[source.outputs[0]] = self.name(f"{source.outputs[0]}#fine")
                 parts = codes * np.int32(finer), self.constants[source.inputs[1]] / np.float32(finer)
-                stored = (self._constant(f"{name}#", np.asarray(part)) for part in parts)
+                stored = (self.constant(f"{name}#", np.asarray(part)) for part in parts)
                 steps.append(replace(source, inputs=(*stored, source.inputs[2]), outputs=(name,)))
         return renamed
 
@@ -131,7 +127,3 @@ class _Rewriter:
             Node.make("QuantizeLinear", [source, *parameters], [codes]),
             Node.make("DequantizeLinear", [codes, *parameters], [result]),
         ]
-
-    def _constant(self, wanted: str, value: Array) -> str:
-        self.constants[name := self.name(wanted)] = value
-        return name

@@ -33,7 +33,7 @@ def write(request: ExportRequest) -> WrittenFiles:
         )
     if not _clips_as_tidl(plan, settings):
         graph = _with_clipped_weights(plan, settings)
-    is_rewritten = any(one.equalize or one.smooth or one.clamp_masks for one in settings.values())
+    is_rewritten = any(one.rewrites_graph for one in settings.values())
     lacking = (layer for layer in request.network.layers if not layer.bias and settings[layer.name].corrects_bias)
     is_rewritten |= graph is not plan.network.graph or any(plan.by_name[layer.name].bias for layer in lacking)
     needs_model = is_rewritten or _has_nameless_float_layer(plan) or request.model.recorded is not None
