@@ -5,7 +5,6 @@ import signal
 import socket
 import sys
 import threading
-import traceback
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -16,7 +15,7 @@ import numpy as np
 
 from quantscope.core import Encoding, InputError, QuantscopeError, Tensor, cause_of
 from quantscope.runtime import codec
-from quantscope.runtime.hooks import LoadedHook, hook_file, hook_scope, imported_files
+from quantscope.runtime.hooks import LoadedHook, hook_file, hook_scope, imported_files, place_in
 from quantscope.runtime.in_memory import InMemory
 from quantscope.runtime.plugins import load_plugin, registered_runners
 
@@ -105,9 +104,7 @@ def _checked(name: str, codes: np.ndarray[Any, Any], encoding: object) -> Tensor
 def _cause(error: BaseException, reference: str) -> str:
     if isinstance(error, QuantscopeError):
         return str(error)
-    frames = traceback.extract_tb(error.__traceback__)
-    lines = [one.lineno for one in frames if ":" in reference and one.filename == str(hook_file(reference))]
-    place = f" ({hook_file(reference)}, line {lines[-1]})" if lines else ""
+    place = f" ({place_in(error, hook_file(reference))})" if ":" in reference else ""
     return f"{cause_of(error)}{place}."
 
 
