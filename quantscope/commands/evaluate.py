@@ -16,6 +16,7 @@ from quantscope.config.root import BASELINE, Config
 from quantscope.core import Array
 from quantscope.data import Dataset
 from quantscope.device.live.files import device_files
+from quantscope.engines.choice import start_early
 from quantscope.findings.importer import with_importer_check
 from quantscope.metrics import Scorer
 from quantscope.quant.encodings_file import encodings_json
@@ -43,6 +44,7 @@ def run_evaluation(
     folders = [f"traces/{name}" for name in (BASELINE, *config.schemes)] if config.save_traces else []
     folders += [f"reproducers/{name}" for name in (*config.traces, *config.devices)]
     with staged(output, folders) as folder:
+        start_early(config.engine, config.schemes.values())
         experiment = open_experiment(config, as_evidence=True)
         if config.traces:
             from quantscope.commands.traces import run_traces

@@ -101,7 +101,7 @@ def run_schemes(
 
 def _passes(experiment: Experiment, names: list[str], traces: Path | None) -> list[list[str]]:
     """The schemes of each pass over the data. Each engine holds the weights, so a large model's take turns."""
-    weights = sum(values.nbytes for values in experiment.network.graph.constants.values())
+    weights = experiment.network.graph.constant_bytes
     return [[name] for name in names] if weights * len(names) > _MOST_WEIGHT_BYTES and not traces else [names]
 
 

@@ -33,7 +33,7 @@ def batches(
     shapes, room = None, size
     for position in positions:
         sample = samples[position]
-        own = [values.shape for values in sample.inputs.values()]
+        own = sample.shapes
         if batch and (own != shapes or position == split):
             yield position - len(batch), batch
             batch = []

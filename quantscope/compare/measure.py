@@ -227,12 +227,11 @@ class Measurer:
     ) -> dict[str, Records]:
         """Returns each run's metric records. With `all_layers`, a batch has one sample."""
         names, first = self._baseline.model.graph.outputs, batch[0]
-        if counts:
+        stacked = stack_values([{name: own[name] for name in names} for own in fp32])
+        if counts and not all(one.dtype.kind in "biuf" and np.isfinite(one).all() for one in stacked.values()):
             pairs = zip(batch, fp32, strict=True)
             shard.undefined += [sample.id for sample, own in pairs if any(overflowed(own[name]) for name in names)]
-        expected = self._scorer.predict_batch(
-            stack_values([{name: own[name] for name in names} for own in fp32]), batch
-        )
+        expected = self._scorer.predict_batch(stacked, batch)
         records = {BASELINE: self._scorer.score_batch(expected, expected, batch)}
         if all_layers and self._writers:
             tensors = {name: Tensor.plain(value) for name, value in fp32[0].items()}

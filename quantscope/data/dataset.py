@@ -3,11 +3,14 @@
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
 from quantscope.config.data import Source
-from quantscope.core import InputError, InputSpec, Sample
+from quantscope.core import Array, InputError, InputSpec, Sample
 from quantscope.data.classes import Classes
 from quantscope.data.feeds import FeedError, build_feed
 from quantscope.data.reader import Reader
@@ -48,18 +51,19 @@ class Dataset:
         if self.reader.steps:
             item = self.reader.steps(item, index)
         labels = self.reader.labels
-        sample = Sample({}, labels.read(index) if labels and labels.read else item.label, index, item.name, item.meta)
-        if self.labelled and sample.label is None:
-            raise InputError(f"{self.reader.origin}, sample {sample.id}: it has no label, but others do. Add it.")
+        label = labels.read(index) if labels and labels.read else item.label
+        place = f"{self.reader.origin}, sample {Sample({}, index=index, name=item.name).id}"
+        if self.labelled and label is None:
+            raise InputError(f"{place}: it has no label, but others do. Add it.")
         try:
             if any(spec.is_stepped for spec in self.inputs):
                 feed, repeats, steps = build_sequence(item.inputs, self.inputs)
             else:
                 (feed, repeats), steps = build_feed(item.inputs, self.inputs), None
         except FeedError as error:
-            raise InputError(f"{self.reader.origin}, sample {sample.id}: {error}") from error
-        group = self.reader.groups.note(index, item.group, f"{self.reader.origin}, sample {sample.id}")
-        sample = replace(sample, inputs=feed, repeats=repeats, group=group, steps=steps)
+            raise InputError(f"{place}: {error}") from error
+        group = self.reader.groups.note(index, item.group, place)
+        sample = Sample(feed, label, index, item.name, item.meta, repeats, group, steps)
         if self.reader.fed is not None and index not in self.reader.fed:
             self.reader.fed[index] = content_hash(sample)
         return sample
@@ -128,10 +132,10 @@ class Dataset:
         """A fingerprint of all that the samples depend on; None where that cannot be known."""
         if None in (objects := [hashes.of_object(held) for held in self.source.objects]):
             return None
-        key = fingerprint(self.source.model_dump_json(exclude={"limit"}), objects, self.indices, self.classes)
+        key = fingerprint(self.source.model_dump_json(exclude={"limit"}), objects, np.array(self.indices), self.classes)
         if not self.source.hooks:
             # Class ids, and a file's place in the order, depend on other files than those in use.
-            order = [str(self.reader.file(index)) for index in self.indices]
+            order = "\0".join(str(self.reader.file(index)) for index in self.indices)
             files = [(str(path), hashes[path]) for path in self.files()]
             return fingerprint(key, files, order, repr(self.listed_labels()), self.groups())
         # A hook may read anything, so only its results can vouch for it, and only a list is quick to read.
@@ -146,11 +150,17 @@ class Dataset:
 
     def check(self) -> None:
         """Raise InputError for any fault that is quick to find, so that it does not end a long run."""
-        in_file_order = replace(self, indices=tuple(sorted(self.indices)))
-        for index in in_file_order.indices:
+        for index in sorted(self.indices):
             self.reader.inspect(index)
-        for _ in in_file_order if self.reader.cheap else self.take(1):
-            pass
+        _ = (self if self.reader.cheap else self.take(1)).content_hashes  # which reads them
+
+    @cached_property
+    def content_hashes(self) -> Array:
+        """Each sample's, from one reading in the source's order."""
+        hashes = np.zeros(len(self), "S16")
+        for position in np.argsort(self.indices).tolist():
+            hashes[position] = content_hash(self[position])
+        return hashes
 
 
 def content_hash(sample: Sample) -> bytes:

@@ -75,6 +75,8 @@ def unnamed_group_warnings(keys: Iterable[Any], origin: str) -> tuple[str, ...]:
 
 
 def _as_text(value: Any, place: str) -> str | None:
+    if value is None:
+        return None
     if hasattr(value, "__array__") and np.asarray(value).size == 1:
         value = np.asarray(value).item()
     if isinstance(value, bytes):

@@ -82,7 +82,7 @@ def _identities(datasets: Sequence[Dataset]) -> list[Array]:
         stored = ((one.reader.read(index).inputs for index in one.indices) for one in datasets)
         return [np.fromiter((bytes.fromhex(fingerprint(values)) for values in own), "S16") for own in stored]
     if not all(isinstance(dataset.reader, ImageReader) for dataset in datasets):
-        return [np.fromiter(map(content_hash, dataset), "S16") for dataset in datasets]
+        return [dataset.content_hashes for dataset in datasets]
     files = [[(file, file.stat().st_size) for file in map(Path, map(one.reader.file, one.indices))] for one in datasets]
     sizes = Counter(size for own in files for _, size in own)
     return [np.array([file_sha256(file) if sizes[size] > 1 else size for file, size in own], "S32") for own in files]

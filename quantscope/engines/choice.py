@@ -11,6 +11,7 @@ from quantscope.core import InputError, InputSpec, Shape
 from quantscope.core.state import State
 from quantscope.data import Dataset
 from quantscope.engines.base import Engine
+from quantscope.engines.tvm.child import shared_child
 from quantscope.engines.tvm.engine import TvmEngine, check_options, find_obstacle
 from quantscope.engines.tvm.program import Recipe
 from quantscope.model import Network
@@ -58,6 +59,12 @@ class EngineChoice:
     @cached_property
     def _automatic(self) -> tuple[str, str]:
         return choose_engine(self._network, self._shapes())
+
+
+def start_early(default: str, schemes: Iterable[Scheme]) -> None:
+    """TVM's process takes a second or two to start, which it can do while the model and the data load."""
+    if not _NO_PROCESS and any((scheme.engine or default) in ("auto", "tvm") for scheme in schemes):
+        shared_child()
 
 
 def choose_engine(network: Network, shapes: Iterable[Mapping[str, Shape]]) -> tuple[str, str]:

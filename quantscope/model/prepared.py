@@ -34,4 +34,6 @@ class PreparedSamples(CachedSamples):
         if isinstance(position, slice):
             return [self[one] for one in range(len(self))[position]]
         sample = self.dataset[position]
-        return replace(sample, inputs=self._model.prepare(sample.inputs))
+        inputs = self._model.prepare(sample.inputs)
+        is_same = all(inputs.get(name) is values for name, values in sample.inputs.items())
+        return sample if is_same else replace(sample, inputs=inputs)

@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, NoReturn, TypeVar
 
-from quantscope.core import InputError
+from quantscope.core import InputError, install_advice
 
 if TYPE_CHECKING:
     from tqdm import tqdm
@@ -47,9 +47,7 @@ def scheduled_by(address: str | None) -> Iterator[None]:
     try:
         from quantscope.runtime.cluster import Cluster
     except ModuleNotFoundError as error:
-        raise InputError(
-            "--scheduler needs Dask. Install quantscope's extra `cluster`: pip install '.[cluster]'."
-        ) from error
+        raise InputError(f"--scheduler needs Dask. {install_advice('cluster')}") from error
     with closing(Cluster(address)) as cluster:
         token = _cluster.set(cluster)
         try:
@@ -87,9 +85,9 @@ def progress_bar(label: str | None, samples: int) -> "tqdm[NoReturn]":
     from tqdm import tqdm
 
     # A log file gets a line now and then, not a redraw ten times a second.
-    interval = 0.1 if sys.stderr.isatty() else 15
+    interval = 0.1 if sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel") else 15
     return tqdm(
-        None, label, samples, leave=False, mininterval=interval, delay=interval, disable=not label, unit=" samples"
+        None, label, samples, leave=False, mininterval=interval, delay=interval, disable=not label, unit="sample"
     )
 
 

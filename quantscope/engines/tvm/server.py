@@ -1,5 +1,6 @@
 """The child process's main program: it calls this package's functions for the parent."""
 
+import gc
 import importlib
 import os
 import socket
@@ -8,7 +9,7 @@ import threading
 import traceback
 from pathlib import Path
 
-from quantscope.core import EngineError, QuantscopeError
+from quantscope.core import EngineError, QuantscopeError, one_line
 from quantscope.runtime import codec
 from quantscope.runtime.hooks import hook_scope
 
@@ -18,6 +19,7 @@ _PACKAGE = str(Path(__file__).parent)
 def main() -> None:
     control = socket.socket(fileno=int(sys.argv[1]))
     importlib.import_module("quantscope.engines.tvm.sessions")
+    gc.freeze()  # each build ends in a collection, which need not visit TVM's own objects
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
         threading.Thread(target=_serve, args=[socket.socket(fileno=descriptors[0])], daemon=True).start()
     os._exit(0)  # the parent has gone, and threads may still be inside TVM
@@ -48,7 +50,7 @@ def _answer(function: str, arguments: tuple[object, ...]) -> tuple[int, object]:
         return error.exit_code, str(error)
     except Exception as error:  # noqa: BLE001  (the parent raises it again)
         place = [frame for frame in traceback.extract_tb(error.__traceback__) if _PACKAGE in frame.filename][-1]
-        text = " ".join(str(error).split())[:600]
+        text = one_line(error, 600)
         return EngineError.exit_code, (
             f"The TVM engine failed at {Path(place.filename).name}:{place.lineno}: {type(error).__name__}: {text} "
             "Use `engine: onnxruntime` to do without it."
