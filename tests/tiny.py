@@ -1,5 +1,8 @@
 """Builds small models and configs for tests."""
 
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import onnxruntime as ort
@@ -85,3 +88,9 @@ def small_cnn(folder):
     shapes = {"w1": (8, 3, 3, 3), "b1": (8,), "w2": (8, 8, 3, 3), "b2": (8,), "w3": (10, 128), "b3": (10,)}
     weights = {name: normal(*shape, seed=seed, scale=0.15) for seed, (name, shape) in enumerate(shapes.items(), 1)}
     return save_model(folder, text, **weights)
+
+
+def command(*arguments, cwd=None):
+    """quantscope as a process of its own."""
+    line = [sys.executable, "-m", "quantscope", *map(str, arguments)]
+    return subprocess.run(line, cwd=cwd, capture_output=True, text=True, check=False)

@@ -1,6 +1,5 @@
 """`quantscope compile`: the IR after each pass, and the ONNX nodes behind each kernel."""
 
-import csv
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,7 +14,7 @@ from quantscope.engines.tvm.tools.builds import build_notes, removed_layers, wit
 from quantscope.quant import Plan
 from quantscope.quant.selection import find_layer
 from quantscope.report.folder import staged
-from quantscope.report.save import spreadsheet_cell, write_json, write_text
+from quantscope.report.save import write_csv, write_json, write_text
 from quantscope.results.compilation import INDEX_FILE, IR_FOLDER, KERNELS_FILE, Compilation, Kernel
 
 
@@ -59,10 +58,7 @@ def plan_for_tvm(experiment: Experiment, scheme_name: str | None, progress: bool
 
 
 def _write_kernels(path: Path, kernels: Sequence[Kernel]) -> None:
-    with path.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(["kernel", "purpose", "layers", "nodes"])
-        writer.writerows(map(spreadsheet_cell, kernel.model_dump().values()) for kernel in kernels)
+    write_csv(path, ["kernel", "purpose", "layers", "nodes"], (kernel.model_dump().values() for kernel in kernels))
 
 
 def _refuse_foreign(folder: Path) -> None:

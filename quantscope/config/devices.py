@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from pydantic import Field, JsonValue, ValidationInfo, field_validator, model_validator
 
-from quantscope.config.section import Number, PathOrObject, Section, TextOrObject, hook_reference
+from quantscope.config.section import Number, PathOrObject, Section, TextOrObject, hook_reference, require_listed
 from quantscope.core import nearest
 from quantscope.runtime.hooks import is_hook
 from quantscope.runtime.in_memory import InMemory
@@ -64,10 +64,8 @@ class DeviceSource(Section):
 
 def check_schemes(devices: Mapping[str, DeviceSource], schemes: Collection[str]) -> None:
     for name, device in devices.items():
-        for key, wanted in (("scheme", device.scheme), ("expect", device.expect)):
-            if wanted is not None and wanted not in schemes:
-                advice = f"Did you mean {nearest(wanted, schemes)}?" if schemes else "Add it to the config"
-                raise ValueError(f"devices.{name}.{key}: there is no scheme {wanted!r}. {advice}")
+        require_listed(f"devices.{name}.scheme", device.scheme, "scheme", schemes)
+        require_listed(f"devices.{name}.expect", device.expect, "scheme", schemes)
 
 
 def without_needless_calibration(config: Any) -> Any:

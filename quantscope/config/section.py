@@ -1,7 +1,7 @@
 """What all sections of a config or a target profile have in common."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,6 +17,7 @@ from pydantic import (
 )
 from pydantic_core import core_schema
 
+from quantscope.core import nearest
 from quantscope.runtime.in_memory import InMemory, Stored, stands_for_object
 
 
@@ -102,3 +103,10 @@ TextOrObject = Annotated[str, OrObject(str)]
 Hook = Annotated[str, OrObject(Annotated[str, AfterValidator(hook_reference)])]
 Integer = Annotated[int, BeforeValidator(_not_boolean)]
 Number = Annotated[float, BeforeValidator(_not_boolean)]
+
+
+def require_listed(key: str, wanted: str | None, kind: str, known: Collection[str]) -> None:
+    """For a key that names another entry of the config."""
+    if wanted is not None and wanted not in known:
+        advice = f"Did you mean {nearest(wanted, known)}?" if known else "Add it to the config"
+        raise ValueError(f"{key}: there is no {kind} {wanted!r}. {advice}")

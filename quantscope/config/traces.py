@@ -7,8 +7,7 @@ from pydantic import ValidationInfo, field_validator
 
 from quantscope.config.document import read_document
 from quantscope.config.objects import key_for
-from quantscope.config.section import ExistingPath, PathOrObject, Section, existing_path
-from quantscope.core import nearest
+from quantscope.config.section import ExistingPath, PathOrObject, Section, existing_path, require_listed
 
 
 class TraceSource(Section):
@@ -35,13 +34,8 @@ def check_links(traces: Mapping[str, TraceSource], schemes: Collection[str]) -> 
     """Each `expect` must name a scheme, and each `reference` another trace."""
     for name, source in traces.items():
         others = [other for other in traces if other != name]
-        for key, wanted, kind, known in (
-            ("expect", source.expect, "scheme", schemes),
-            ("reference", source.reference, "other trace", others),
-        ):
-            if wanted is not None and wanted not in known:
-                advice = f"Did you mean {nearest(wanted, known)}?" if known else "Add it to the config"
-                raise ValueError(f"traces.{name}.{key}: there is no {kind} {wanted!r}. {advice}")
+        require_listed(f"traces.{name}.expect", source.expect, "scheme", schemes)
+        require_listed(f"traces.{name}.reference", source.reference, "other trace", others)
 
 
 def with_default_data(config: Any) -> Any:

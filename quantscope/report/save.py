@@ -5,6 +5,7 @@ import json
 import platform
 import re
 import time
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
@@ -77,13 +78,15 @@ def write_text(path: Path, text: str) -> None:
 
 
 def _write_layers(path: Path, report: Report) -> None:
+    rows = ([name, *row.model_dump().values()] for name, run in report.runs.items() for row in run.layers)
+    write_csv(path, ["run", *Row.model_fields], rows)
+
+
+def write_csv(path: Path, header: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
-        writer.writerow(["run", *Row.model_fields])
-        for name, run in report.runs.items():
-            writer.writerows(
-                [spreadsheet_cell(name), *map(spreadsheet_cell, row.model_dump().values())] for row in run.layers
-            )
+        writer.writerow(header)
+        writer.writerows(map(spreadsheet_cell, row) for row in rows)
 
 
 def spreadsheet_cell(value: Any) -> Any:

@@ -1,17 +1,10 @@
 import json
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 import yaml
 from PIL import Image
-from tiny import config_for, normal, save_model, small_cnn
-
-
-def quantscope(*arguments, cwd=None):
-    command = [sys.executable, "-m", "quantscope", *map(str, arguments)]
-    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, check=False)
+from tiny import command, config_for, normal, save_model, small_cnn
 
 
 @pytest.fixture
@@ -23,7 +16,7 @@ def config(tmp_path):
 
 
 def test_eval_prints_one_screen_and_writes_the_result(config, tmp_path):
-    done = quantscope("eval", config, "--output", tmp_path / "out", "--set", "compare.samples=3")
+    done = command("eval", config, "--output", tmp_path / "out", "--set", "compare.samples=3")
     report = json.loads((tmp_path / "out/report.json").read_text())
     assert done.returncode == 0
     assert f"{report['runs']['int8']['outputs'][0]['sqnr_db']:.1f}" in done.stdout
@@ -44,7 +37,7 @@ def test_eval_prints_one_screen_and_writes_the_result(config, tmp_path):
     ],
 )
 def test_bad_input_is_one_line_and_exit_2(config, arguments, message):
-    done = quantscope(*arguments, cwd=config.parent)
+    done = command(*arguments, cwd=config.parent)
     assert done.returncode == 2
     assert message in done.stderr
     assert len(done.stderr.splitlines()) == 1
@@ -53,13 +46,13 @@ def test_bad_input_is_one_line_and_exit_2(config, arguments, message):
 def test_a_name_cannot_style_the_terminal(tmp_path):
     model = save_model(tmp_path, 'g (float[N, 4] x) => (y) { ["[/red]\x1b[2J"] y = Sigmoid(x) }')
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(config_for(model, {"x": normal(4, 4)})))
-    assert "[/red]\\x1b[2J" in quantscope("eval", tmp_path / "config.yaml").stdout
+    assert "[/red]\\x1b[2J" in command("eval", tmp_path / "config.yaml").stdout
 
 
 def test_the_config_from_init_runs_once_the_data_is_there(tmp_path):
-    assert quantscope("init", small_cnn(tmp_path), "--output", tmp_path / "study").returncode == 0
+    assert command("init", small_cnn(tmp_path), "--output", tmp_path / "study").returncode == 0
     (tmp_path / "study/images").mkdir()
     for number, pixels in enumerate(np.random.default_rng(0).integers(0, 255, (10, 12, 9, 3), np.uint8)):
         Image.fromarray(pixels).save(tmp_path / f"study/images/{number}.png")
-    assert quantscope("eval", tmp_path / "study/config.yaml", "--set", "engine=onnxruntime").returncode == 0
+    assert command("eval", tmp_path / "study/config.yaml", "--set", "engine=onnxruntime").returncode == 0
     assert list(json.loads((tmp_path / "study/runs/first/report.json").read_text())["runs"]) == ["int8", "int16", "amp"]

@@ -2,24 +2,17 @@ import hashlib
 import json
 import py_compile
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 import yaml
 from made_up import row, run
 from PIL import Image
-from tiny import config_for, normal, reference_outputs, small_cnn
+from tiny import command, config_for, normal, reference_outputs, small_cnn
 
 import quantscope
 from quantscope import Finding, InputError, MetricResult
 from quantscope.report.regression import Limits, run_changes
-
-
-def command(*arguments):
-    line = [sys.executable, "-m", "quantscope", *map(str, arguments)]
-    return subprocess.run(line, capture_output=True, text=True, check=False)
 
 
 def contents(folder):
