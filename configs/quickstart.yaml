@@ -7,9 +7,12 @@ data:
     arrays: ../datasets/fashion_mnist/test.npz
     classes: ../datasets/fashion_mnist/classes.txt
 schemes:
-  int8: {precision: int8}     # 8-bit weights and activations
-  int16: {precision: int16}   # 16-bit weights and activations
-  amp: {precision: amp}       # fp16, with norms, softmax and reductions in fp32
+  int8:
+    precision: int8           # 8-bit weights and activations
+  int16:
+    precision: int16          # 16-bit weights and activations
+  amp:
+    precision: amp            # fp16, with norms, softmax and reductions in fp32
 metrics: [top1, agreement]    # agreement: the share of images whose top class is the same as in fp32
 signoff:                      # exit code 0 for pass, 1 for fail, 3 for inconclusive
   confidence: 0.95

@@ -23,6 +23,7 @@ SECTIONS = {
     "large": "memory for ViT-base with three schemes",
     "engine": "the TVM engine's time for a sample and for a compile, against onnxruntime in fp32",
     "sensitivity": "ranking ResNet-18's layers, against plain fp32 passes",
+    "page": "opening report.html with 2,000 layers",
 }
 
 

@@ -20,6 +20,8 @@ _TOO_LONG = f"there are more than {MAX_CHARACTERS:,} characters once aliases are
 _MERGE = "tag:yaml.org,2002:merge"
 _INTEGER = re.compile(r"[-+]?\d+(_\d{3})*")
 _FLOAT = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
+# A line that ends with a value in braces, then a deeper indentation.
+_BRACES_ABOVE = re.compile(r"^( *)[^\s#].*: +\{.*\} *(#.*)?\r?\n(\s*(#.*)?\n)?\1 +\Z", re.MULTILINE)
 # These keys take a layer's name, which may be spelled 007 or 1.10.
 _NAME_KEYS = ("match", "layers", "outputs")
 _WORDS: dict[str, Any] = {"true": True, "false": False, "null": None, "~": None, "": None}
@@ -74,6 +76,8 @@ def _advice(error: yaml.MarkedYAMLError, text: str) -> str:
         return 'Put a glob that starts with * in quotes, as in "*".'
     if start == '"' and error.problem_mark and "\\" in text[: error.problem_mark.index][-2:]:
         return "Write a Windows path with forward slashes, or in single quotes."
+    if error.problem_mark and _BRACES_ABOVE.search(text[: error.problem_mark.index][-500:]):
+        return "Lines cannot be added under a value in braces. Take the braces away, and write one key a line."
     if error.context_mark:
         return f"Check the indentation, brackets and quotes from line {error.context_mark.line + 1} on."
     return "Check the indentation, and put values that contain `: ` in quotes."

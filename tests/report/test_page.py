@@ -1,11 +1,14 @@
 """The page in headless Chromium. These tests are skipped where there is none on PATH."""
 
+import html
 import json
 import re
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
+import yaml
 from made_up import device, outline, report, row, run
 from tiny import normal
 
@@ -17,37 +20,10 @@ from quantscope.core.encoding import Encoding
 from quantscope.core.tensor import Tensor
 from quantscope.report.page.render import render_page
 from quantscope.report.result import SavedResult
+from quantscope.results.along_time import AlongTime, StepSpan
 from quantscope.results.files import read_report
 
-OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 ROWS = "#layer-table tbody tr"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("there is no chromium on PATH")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=program, args=OFFLINE)
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens a result's page. The test fails if the page logs anything, throws, or loads another file."""
-    problems, page = [], browser.new_page(viewport={"width": 1360, "height": 860})
-    page.set_default_timeout(20_000)
-    page.on("console", lambda message: problems.append(message.text))
-    page.on("pageerror", lambda error: problems.append(str(error)))
-    page.on("request", lambda request: request.url.endswith("report.html") or problems.append(request.url))
-
-    def go(folder):
-        page.goto((folder / "report.html").as_uri())
-        return page
-
-    yield go
-    page.close()
-    assert problems == []
 
 
 def listed(page):
@@ -142,6 +118,10 @@ def test_names_stay_text(visit, hostile, hostile_names):
     for one in page.locator(ROWS).all():
         one.click()
     page.hover("#local svg")
+    page.hover("#canvas .marked.box")
+    name = chosen(page)
+    page.reload()
+    assert chosen(page) == name
     assert set(hostile_names[:4]) < set(listed(page))
     assert page.locator("img, b:text-is('bold')").count() == 0
     assert "\u202e" not in page.inner_text("body")
@@ -162,16 +142,188 @@ def test_a_finding_leads_to_its_layer_in_a_trace_without_outputs(visit, tmp_path
     assert page.locator("#cumulative .ring").count() == 1
 
 
-def test_sensitivity_and_tuning_are_drawn_and_the_page_prints(visit, passing, result):
-    config = passing.parent / "config.yaml"
-    worst = quantscope.sensitivity(config, scheme="int8", output=result).layers[0]
-    tuning = quantscope.tune(config, scheme="int8", output=result, overrides=["tune.min_sqnr_db=40"])
-    quantscope.render(result)
-    page = visit(result)
+@pytest.fixture(scope="module")
+def tuned(passing, tmp_path_factory):
+    """A folder after `sensitivity`, `tune`, and `eval` of tuned.yaml, with what the first two returned."""
+    config, folder = passing.parent / "config.yaml", tmp_path_factory.mktemp("tuned")
+    keys = {"scheme": "int8", "output": folder, "overrides": ["tune.min_sqnr_db=40"]}
+    sensitivity, tuning = quantscope.sensitivity(config, **keys), quantscope.tune(config, **keys)
+    quantscope.evaluate(folder / "tuned.yaml", output=folder)
+    return folder, sensitivity, tuning
+
+
+def test_the_tuned_schemes_page_keeps_the_sensitivity_and_names_the_changed_layers(visit, tuned):
+    folder, sensitivity, tuning = tuned
+    page = visit(folder)
+    assert page.inner_text("#sensitivity h2") == "Sensitivity of int8, before tuning"
     page.click("#sensitivity a")
-    assert chosen(page) == worst.name
+    assert chosen(page) == sensitivity.layers[0].name
     assert page.get_attribute("#tuning-curve .dots", "d").count("M") == len(tuning.curve)
-    assert 2 <= len(re.findall(rb"/Type /Page\b", page.pdf(format="A4"))) <= 6
+    raised = {one.name for one in read_report(folder).runs["tuned"].layers if one.precision != "int8"}
+    raised -= {"pool", "flatten"}  # these follow their inputs
+    named = page.locator("#changed tr:has-text('precision') a").all_inner_texts()
+    assert raised
+    assert set(named) == raised
+
+
+def test_every_axis_has_a_title(visit, tuned, long):
+    script = "charts => charts.map((one) => [...one.querySelectorAll('.axis')].map((axis) => axis.textContent))"
+    page = visit(tuned[0])
+    page.fill("#search", "conv1")
+    titles = page.eval_on_selector_all(".chart > svg", script)
+    assert len(titles) == 9  # two of the network, the tuning curve, and a layer's three in two places
+    titles.append(visit(long).locator("#time .axis").all_text_contents())
+    assert all(len(pair) == 2 and all(pair) for pair in titles)
+
+
+def test_the_page_fits_a_phone(visit, tuned, hostile, passing):
+    spill = """[document.documentElement, ...document.querySelectorAll('.scroll, .card')]
+        .map((one) => one.scrollWidth - one.clientWidth)"""
+    shrinking = "all => all.map((one) => one.getBoundingClientRect().width / one.viewBox.baseVal.width)"
+    for folder in (tuned[0], hostile, passing):
+        page = visit(folder, width=360)
+        assert max(page.evaluate(spill)) == 0
+        assert min(page.eval_on_selector_all(".chart > svg", shrinking)) > 0.95
+
+
+@pytest.fixture(scope="module")
+def long(tmp_path_factory):
+    """Two runs of 60 layers, in which all that a screen shortens is long. The board has every third layer."""
+    names = [f"/block{number // 10}/unit{number}" for number in range(60)]
+    layers = [
+        row(name, 20 + number, op="Add" if number % 2 else "Conv", precision="int16" if number < 6 else "int8")
+        for number, name in enumerate(names)
+    ]
+    layers[7] = row(names[7], None, op="Add", status="zero_reference", masked_pct=50.0)
+    findings = [
+        Finding(kind="clipping", severity="warning", layer=name, message=f"{name} clips.") for name in names[:4]
+    ]
+    findings.append(Finding(kind="outliers", severity="warning", layer=names[9], message="A long tail."))
+    spans = [StepSpan(first_step=step, last_step=step, sqnr_db=40 - step) for step in (1, 2)]
+    host = run(
+        *layers,
+        findings=findings,
+        along_time=[AlongTime(tensor="y", is_state=False, spans=spans)],
+        uncompared_layers=[f"twinless{number}" for number in range(230)],
+    )
+    board = device(*(row(name, 10.0) for name in names[::3]))
+    result = SavedResult(report({"host": host, "a & b=#c": board}), outline(names))
+    (folder := tmp_path_factory.mktemp("long")).joinpath("report.html").write_text(render_page(result), "utf-8")
+    return folder
+
+
+def test_the_table_filters_by_operator_precision_and_finding(visit, long):
+    page = visit(long)
+    page.select_option("#filter-precision", "int16")
+    assert listed(page) == [f"/block0/unit{number}" for number in range(6)]
+    page.select_option("#filter-op", "Add")
+    page.select_option("#filter-finding", "clipping")
+    assert listed(page) == ["/block0/unit1", "/block0/unit3"]
+    assert "2 of the 60 layers of host, by operator Add, precision int16, finding clipping" in page.inner_text(
+        "#listed"
+    )
+    page.click("#listed a")
+    page.select_option("#filter-finding", "any")
+    assert len(listed(page)) == 5
+    page.click("#listed a")
+    page.fill("#search", "unit7")
+    assert "a mask" in page.inner_text(ROWS)
+
+
+def test_the_address_brings_back_the_view(visit, long):
+    def view():
+        state = [page.input_value("#search"), page.inner_text("#run-tabs [aria-pressed=true]"), chosen(page)]
+        return [*state, listed(page), page.locator("#cumulative .trend").count()]
+
+    page = visit(long)
+    page.click("#legend >> text=host")
+    page.click("#run-tabs >> text=a & b=#c")
+    page.fill("#search", "/block unit")
+    page.click("#layer-table th >> text=Layer")
+    page.click("#layer-table th >> text=Layer")
+    page.click(f"{ROWS} >> text=unit33")
+    before, address = view(), page.url
+    page.goto("about:blank")
+    page.goto(address)
+    assert view() == before
+    assert before[:3] == ["/block unit", "a & b=#c", "/block3/unit33"]
+    assert 0 <= page.locator(f"{ROWS}.chosen").bounding_box()["y"] < 860
+
+    page.click("#findings .finding a")
+    assert chosen(page) == "/block0/unit0"
+    page.go_back()
+    page.wait_for_selector("#detail h3:has-text('unit33')")
+    page.goto(address.replace("unit33", "<b>gone") + "&sort=x&colour=constructor&open=9999.1&from=1e9&box=70000")
+    assert "“/block3/<b>gone” in a & b=#c" in page.inner_text("#lost:visible")
+
+
+def test_tab_moves_the_focus_and_enter_chooses(visit, long):
+    page = visit(long)
+    page.click(f"{ROWS} >> nth=0")
+    page.keyboard.press("Tab")
+    page.keyboard.press("Tab")
+    assert (page.inner_text(":focus td.name"), chosen(page)) == ("/block0/unit2", "/block0/unit0")
+    page.keyboard.press("Enter")
+    assert (page.inner_text(":focus td.name"), chosen(page)) == ("/block0/unit2", "/block0/unit2")
+
+
+def test_a_click_on_the_chart_never_opens_a_hidden_run(visit, long):
+    page = visit(long)
+    page.click("#legend >> text=host")
+    width = page.locator("#cumulative svg").bounding_box()["width"]
+    # At the last layer, which only the hidden run has.
+    page.click("#cumulative svg", position={"x": width - 16, "y": 30})
+    assert (page.inner_text("#run-tabs [aria-pressed=true]"), chosen(page)) == ("a & b=#c", "/block5/unit57")
+
+
+@pytest.mark.skipif(not shutil.which("pdftotext"), reason="there is no pdftotext on PATH")
+def test_the_printed_page_has_every_row_and_list_and_says_what_is_filtered(visit, long):
+    def sheets():
+        text = subprocess.run(["pdftotext", "-layout", "-", "-"], input=page.pdf(), capture_output=True, check=True)
+        return [" ".join(one.split()) for one in text.stdout.decode().split("\f")[:-1]]
+
+    page = visit(long)
+    page.fill("#search", "int8")
+    printed = sheets()
+    whole, a_row = " ".join(printed), r"/block\d/unit\d+ (?:Add|Conv) int8"
+    assert len(re.findall(a_row, whole)) == 54 + 20
+    assert "Filtered to 54 of the 60 layers of host, by the search “int8”" in whole
+    assert len(set(re.findall(r"twinless\d+", whole))) == 230
+    assert "A long tail." in whole
+    with_rows = [one for one in printed if re.search(a_row, one)]
+    assert len(with_rows) > 1
+    assert all(re.search(r"Layer of .{4,8}, filtered Operator", one) for one in with_rows)
+    assert all("quantscope · model.onnx" in one for one in printed)
+    assert (len(listed(page)), page.locator("#findings details[open]").count()) == (25, 0)
+
+
+def test_a_fix_from_the_page_makes_a_valid_config(visit, tmp_path, hostile_names):
+    own, fix = {"match": "a", "precision": "int16"}, {"layers": [{"match": hostile_names[-1], "precision": "fp32"}]}
+    finding = Finding(kind="clipping", severity="error", layer="a", message="It clips.", fix=fix)
+    made = report({"int8": run(row("a"), findings=[finding])})
+    made.config["schemes"] = {"int8": {"precision": "int8", "layers": [own]}}
+    (tmp_path / "report.html").write_text(render_page(SavedResult(made)), "utf-8")
+    page = visit(tmp_path)
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    assert "under schemes.int8, in place of its layers" in page.inner_text(".finding")
+    page.click(".finding button")
+    pasted = "schemes:\n  int8:\n    precision: int8\n" + page.evaluate("navigator.clipboard.readText()")
+    expected = {"int8": {"precision": "int8", "layers": [own, *fix["layers"]]}}
+    assert yaml.safe_load(pasted) == {"schemes": expected}
+    assert yaml.safe_load(page.text_content("#fixed-schemes pre")) == expected
+
+
+def test_the_page_works_in_a_sandboxed_frame(visit, passing):
+    page = visit(passing)
+    page.goto("about:blank")
+    text = (passing / "report.html").read_text("utf-8").replace("<head>", '<head><base href="about:srcdoc">', 1)
+    page.set_content(
+        f'<iframe sandbox="allow-scripts" width="1300" height="800" srcdoc="{html.escape(text)}"></iframe>'
+    )
+    frame = page.frame_locator("iframe")
+    frame.locator("nav >> text=Layers").click()
+    frame.locator(f"{ROWS} >> text=conv2").click()
+    assert frame.locator("#graph-panel h3").inner_text() == "conv2"
 
 
 def test_2000_layers_make_a_light_page(visit, tmp_path):

@@ -1,6 +1,10 @@
 // The view in the page's address, as "#section?run=int8&layer=conv1". Names are percent-encoded, and only looked up.
 
-const idsText = (boxes) => [...boxes].map((box) => box.id).sort((a, b) => a - b).join(".");
+const idsText = (boxes) =>
+  [...boxes]
+    .map((box) => box.id)
+    .sort((a, b) => a - b)
+    .join(".");
 
 /** Each setting as text. */
 function viewOf(page) {
@@ -23,9 +27,9 @@ function viewOf(page) {
   };
 }
 
-/** It leaves out what is as the page first opens, but for the run and the layer. */
+/** It leaves out what is as the page first opens, but for the run, the layer and the table's page. */
 function writeAddress(page, isNewPlace = false) {
-  const isNeeded = ([key, text]) => ["run", "layer"].includes(key) || text !== page.firstView[key];
+  const isNeeded = ([key, text]) => ["run", "layer", "from"].includes(key) || text !== page.firstView[key];
   const address = `#${page.section}?${new URLSearchParams(Object.entries(viewOf(page)).filter(isNeeded))}`;
   page.address = address;
   if (address !== location.hash) history[isNewPlace ? "pushState" : "replaceState"](null, "", address);
@@ -66,6 +70,8 @@ function readAddress(page) {
     sharesGrouped: view.shares === "blocks",
     allShares: view.shares === "all",
   });
+  // An address that someone wrote, with a layer alone, leads to that layer.
+  if (row && given.layer && !given.from) page.choose(run, row.position);
   page.draw();
   if (query) showChosenBox(page);
   if (page.section && !lacking) scrollToSection(page.section);

@@ -1,38 +1,61 @@
-// Graphviz placed each block's parts, all folded. An open part is larger, so its row and column are stretched.
+// Graphviz placed each block's parts, all folded. An open part is larger, so its row grows, and edges bend around it.
 
 const FRAME = { side: 14, title: 38, bottom: 13, least: 400 };
-const STEPS_A_CURVE = 16;
+// A little less than layout.py leaves between rows.
+const ROW_GAP = 15;
+const SAMPLE_PIXELS = 2.5;
 
-/** A rising map of one axis, under which each span `[centre, length, needed]` becomes as long as it needs. */
+const clamped = (share) => Math.min(1, Math.max(0, share));
+const eased = (share) => clamped(share) ** 2 * (3 - 2 * clamped(share));
+
+/** A rising map of one axis, under which each of the separate spans `[centre, length, growth]` grows. */
 function stretch(spans) {
-  const ends = ([centre, length]) => [centre - length / 2, centre + length / 2];
-  const stops = [...new Set(spans.flatMap(ends))].sort((a, b) => a - b);
-  const pieces = stops.slice(1).map((to, index) => ({ from: stops[index], to, scale: 1 }));
-  for (const span of [...spans].sort((a, b) => b[2] - a[2])) {
-    const [start, end] = ends(span);
-    const own = pieces.filter(({ from, to }) => from >= start && to <= end);
-    const lacking = span[2] - own.reduce((sum, { from, to, scale }) => sum + (to - from) * scale, 0);
-    for (const piece of own) piece.scale += Math.max(0, lacking) / span[1];
-  }
-  const gain = (value, { from, to, scale }) => (Math.min(Math.max(value, from), to) - from) * (scale - 1);
-  return (value) => pieces.reduce((sum, piece) => sum + gain(value, piece), value);
+  const gain = (value, [centre, length, growth]) => growth * clamped((value - centre) / length + 0.5);
+  return (value) => spans.reduce((sum, span) => sum + gain(value, span), value);
 }
 
-/** Points along a cubic Bézier spline. Stretching its control points instead would cut the corners of open blocks. */
+/** Points along a cubic Bézier spline, close enough to follow any bend. */
 function sampled(spline) {
-  const at = (start, t) => {
-    const weights = [(1 - t) ** 3, 3 * t * (1 - t) ** 2, 3 * t ** 2 * (1 - t), t ** 3];
-    return [0, 1].map((axis) => weights.reduce((sum, weight, k) => sum + weight * spline[start + k][axis], 0));
-  };
-  const length = ((spline.length - 1) / 3) * STEPS_A_CURVE;
-  const point = (_, step) => at(3 * Math.floor(step / STEPS_A_CURVE), (step % STEPS_A_CURVE) / STEPS_A_CURVE);
-  return [...Array.from({ length }, point), spline.at(-1)];
+  const points = [];
+  for (let start = 0; start + 3 < spline.length; start += 3) {
+    const controls = spline.slice(start, start + 4);
+    const steps = Math.ceil(distance(controls[0], controls[3]) / SAMPLE_PIXELS);
+    for (let step = 0; step < steps; step++) {
+      const t = step / steps;
+      const weights = [(1 - t) ** 3, 3 * t * (1 - t) ** 2, 3 * t ** 2 * (1 - t), t ** 3];
+      points.push([0, 1].map((axis) => weights.reduce((sum, weight, k) => sum + weight * controls[k][axis], 0)));
+    }
+  }
+  return [...points, spline.at(-1)];
 }
 
-/** The size of a block's contents, the place of each part and port in it, and the edges' paths. */
+const distance = (a, b) => Math.hypot(a[0] - b[0], a[1] - b[1]);
+
+/** Takes a point of the folded layout to its place beside the open parts. Only their own rows move sideways. */
+function warp(places) {
+  const rows = [...new Set(places.filter(({ inner }) => inner).map(({ folded }) => folded.y))].map((y) => {
+    const own = places.filter(({ folded }) => folded.y === y);
+    const spans = own.map(({ folded, width }) => [folded.x, folded.width, width - folded.width]);
+    const [toX, growth] = [stretch(spans), spans.reduce((sum, span) => sum + span[2], 0)];
+    const height = Math.max(...own.map(({ folded }) => folded.height));
+    const taller = Math.max(...own.map((place) => place.height)) - height;
+    // Edges need room above and below to get around a wide row.
+    const gaps = [-1, 1].map((side) => [y + (side * (height + ROW_GAP)) / 2, ROW_GAP, Math.min(40, growth / 20)]);
+    const weight = (at) => eased(1 - (Math.abs(at - y) - height / 2) / ROW_GAP);
+    const shift = ([x, at], ends) => {
+      // An edge to or from a box of this row moves with that box.
+      const along = ends.find((end) => own.includes(end))?.folded.x ?? x;
+      return weight(at) && weight(at) * (toX(along) - along - growth / 2);
+    };
+    return { spans: [[y, height, taller], ...gaps], shift };
+  });
+  const toY = stretch(rows.flatMap(({ spans }) => spans));
+  return (point, ends = []) => [rows.reduce((sum, { shift }) => sum + shift(point, ends), point[0]), toY(point[1])];
+}
+
+/** The bounds of a block's contents, the place of each part and port in it, and the edges' paths. */
 function arrange(block, open) {
-  const { size, boxes, edges } = block.layout;
-  const places = boxes.map(([x, y, width, height], index) => {
+  const places = block.layout.boxes.map(([x, y, width, height], index) => {
     const box = block.parts[index];
     const inner = open.has(box) ? arrange(box, open) : null;
     return {
@@ -44,31 +67,36 @@ function arrange(block, open) {
       height: inner ? inner.height + FRAME.title + FRAME.bottom : height,
     };
   });
-  const opened = places.filter(({ inner }) => inner);
-  const toX = stretch(opened.map(({ folded, width }) => [folded.x, folded.width, width]));
-  const toY = stretch(opened.map(({ folded, height }) => [folded.y, folded.height, height]));
-  const middle = (map, centre, length) => (map(centre - length / 2) + map(centre + length / 2)) / 2;
+  const moved = warp(places);
   for (const place of places) {
-    const { x, y, width, height } = place.folded;
-    place.x = (place.inner ? middle(toX, x, width) : toX(x)) - place.width / 2;
-    place.y = middle(toY, y, height) - place.height / 2;
+    const [x, y] = moved([place.folded.x, place.folded.y]);
+    Object.assign(place, { x: x - place.width / 2, y: y - place.height / 2 });
   }
+  const edges = block.layout.edges.map(([from, to, spline]) => {
+    const [tail, head] = [places[from], places[to]];
+    const points = sampled(spline).map((point) => moved(point, [tail, head]));
+    attach(points, tail, spline[0]);
+    attach([...points].reverse(), head, spline.at(-1));
+    return { tail, head, points };
+  });
+  const corners = places.flatMap(({ x, y, width, height }) => [
+    [x, y],
+    [x + width, y + height],
+  ]);
+  const all = [...corners, ...edges.flatMap(({ points }) => points)];
+  const [left, top] = [0, 1].map((axis) => all.reduce((least, point) => Math.min(least, point[axis]), Infinity));
+  const [right, bottom] = [0, 1].map((axis) => all.reduce((most, point) => Math.max(most, point[axis]), -Infinity));
+  return { block, left, top, width: right - left, height: bottom - top, places, edges };
+}
 
-  /** An edge's end keeps its place on its box, and takes the curve near it along. */
-  const path = ([tail, head, spline]) => {
-    const points = sampled(spline).map(([x, y]) => [toX(x), toY(y)]);
-    const pull = (fromEnd, { folded, x, y, width, height }, [endX, endY]) => {
-      const dx = x + width * (0.5 + (endX - folded.x) / folded.width) - fromEnd[0][0];
-      const dy = y + height * (0.5 + (endY - folded.y) / folded.height) - fromEnd[0][1];
-      fromEnd.slice(0, STEPS_A_CURVE).forEach((point, step) => {
-        point[0] += dx * (1 - step / STEPS_A_CURVE);
-        point[1] += dy * (1 - step / STEPS_A_CURVE);
-      });
-    };
-    pull(points, places[tail], spline[0]);
-    pull([...points].reverse(), places[head], spline.at(-1));
-    const d = `M${points.map((point) => point.map((value) => value.toFixed(1)).join(" ")).join("L")}`;
-    return { tail: places[tail], head: places[head], d };
-  };
-  return { block, width: toX(size[0]), height: toY(size[1]), places, edges: edges.map(path) };
+/** An edge's end keeps its place on its box, and takes the points near it along. */
+function attach(points, { folded, x, y, width, height }, [endX, endY]) {
+  const isOnSide = Math.abs(endX - folded.x) > folded.width / 2 - 1;
+  const dx = x + width / 2 + (endX - folded.x) * (isOnSide ? width / folded.width : 1) - points[0][0];
+  const dy = y + height * (0.5 + (endY - folded.y) / folded.height) - points[0][1];
+  const count = Math.min(points.length - 1, 6);
+  points.slice(0, count).forEach((point, step) => {
+    point[0] += dx * (1 - step / count);
+    point[1] += dy * (1 - step / count);
+  });
 }

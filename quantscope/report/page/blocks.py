@@ -11,6 +11,8 @@ from typing import TypeAlias
 from quantscope.report.wiring import Vertex
 
 MOST_PARTS = 48
+# A DenseNet's block of 48 layers has 1,128 edges, which would take most of a minute to lay out.
+_MOST_EDGES = 100
 _STRETCH = 16
 _DEEPEST = 16
 # In "layers.3.attention" the number stays with its list.
@@ -124,20 +126,17 @@ class _Folder:
             yield groups[index]
 
     def _shortened(self, block: Block) -> Block:
-        """With too many parts to take in, or to lay out quickly, it is cut into stretches."""
+        """With too many parts or edges to take in, or to lay out quickly, it is cut into stretches."""
         parts = block.parts
-        if len(parts) > MOST_PARTS:
-            stretches = (parts[start:end] for start, end in pairwise(self._cuts(parts)))
+        sources = self._sources([part.members for part in parts]) if len(parts) > _STRETCH else {}
+        if len(parts) > MOST_PARTS or sum(map(len, sources.values())) > _MOST_EDGES:
+            stretches = (parts[start:end] for start, end in pairwise(self._cuts(parts, sources)))
             parts = tuple(one[0] if len(one) == 1 else _stretch(one) for one in stretches)
         return replace(block, parts=tuple(map(self._shortened, parts)))
 
-    def _cuts(self, parts: Sequence[Block]) -> list[int]:
+    def _cuts(self, parts: Sequence[Block], sources: dict[int, set[int]]) -> list[int]:
         """About evenly spaced, each where the fewest tensors cross. Inputs and outputs at the ends stay outside."""
-        last_reader = {
-            source: index
-            for index, sources in self._sources([part.members for part in parts]).items()
-            for source in sources
-        }
+        last_reader = {source: index for index, own in sources.items() for source in own}
         changes = [0] * (len(parts) + 1)
         for source, reader in last_reader.items():
             changes[source + 1] += 1

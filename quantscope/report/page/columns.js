@@ -63,7 +63,14 @@ function figureCell(column, row) {
 /** A block's figure is its worst layer's, column by column. */
 function blockCell(column, rows) {
   const { key, isFigure, descends } = column;
-  if (isFigure && key !== "position") return figureCell(column, sortedRows(rows, { key, descending: descends })[0]);
+  if (isFigure && key !== "position") {
+    // Only the SQNR's column says that a layer is broken. In the others, its figure may not be the worst.
+    const ranked = sortedRows(key === "sqnr_db" ? rows : rows.map((row) => ({ ...row, status: "ok" })), {
+      key,
+      descending: descends,
+    });
+    return figureCell(column, ranked[0]);
+  }
   const kinds = new Set(rows.map(precisionOf));
   const text = { op: counted(rows.length, "layer"), precision: kinds.size > 1 ? "mixed" : [...kinds][0] }[key];
   return html("td", { class: columnClass(column) }, text);

@@ -21,7 +21,12 @@ function layerDetail(page, row, host, action, moreFacts = []) {
 }
 
 function findingNote(page, { id, severity, message }) {
-  const back = html("span", { class: "on-screen" }, " ", link(() => showFinding(page, id), "Go to the finding"));
+  const back = html(
+    "span",
+    { class: "on-screen" },
+    " ",
+    link(() => showFinding(page, id), "Go to the finding"),
+  );
   return html("p", { class: `finding ${severity}` }, message, back);
 }
 

@@ -14,7 +14,11 @@ const CHOICES = {
   },
 };
 
-const hasWords = (text, search) => search.toLowerCase().split(/\s+/).every((word) => text.includes(word));
+const hasWords = (text, search) =>
+  search
+    .toLowerCase()
+    .split(/\s+/)
+    .every((word) => text.includes(word));
 
 function passes(row, filters) {
   const fits = ([key, { valuesOf }]) => !filters[key] || valuesOf(row).includes(filters[key]);

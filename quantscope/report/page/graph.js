@@ -1,7 +1,7 @@
 // The graph's canvas: drawing it, folding, finding, moving and zooming. It moves by scrolling, so touch works too.
 
 const MARGIN = 14;
-const ZOOM = { least: 0.02, readable: 0.85, most: 2, step: 1.25 };
+const ZOOM = { least: 0.02, legible: 0.55, readable: 0.85, most: 2, step: 1.25 };
 const DRAG_PIXELS = 4;
 
 const drawnBox = (box) => byId("canvas").querySelector(`[data-id="${box.id}"]`);
@@ -11,15 +11,25 @@ function drawGraph(page) {
   const [width, height] = [contents.width + 2 * MARGIN, contents.height + 2 * MARGIN];
   const arrow = (id) => {
     const shape = { viewBox: "0 0 8 8", refX: 8, refY: 4, markerWidth: 7, markerHeight: 7 };
-    return svg("marker", { id, ...shape, markerUnits: "userSpaceOnUse", orient: "auto" }, svg("path", { d: "M0 0L8 4L0 8z" }));
+    return svg(
+      "marker",
+      { id, ...shape, markerUnits: "userSpaceOnUse", orient: "auto" },
+      svg("path", { d: "M0 0L8 4L0 8z" }),
+    );
   };
   const picture = svg(
     "svg",
-    { viewBox: `${-MARGIN} ${-MARGIN} ${width} ${height}`, role: "group", "aria-label": "The model's graph" },
+    {
+      viewBox: `${contents.left - MARGIN} ${contents.top - MARGIN} ${width} ${height}`,
+      role: "group",
+      "aria-label": "The model's graph",
+    },
     svg("defs", {}, arrow("arrow"), arrow("marked-arrow")),
     drawContents(page, contents, drawnFor(page.chosenBox, page.open)),
   );
-  page.zoom ??= Math.max(ZOOM.readable, fittingZoom(width, height));
+  // All of it if that can be read, and on a phone at least one whole block.
+  const oneBlock = Math.min(ZOOM.readable, fittingZoom(FRAME.least + 2 * MARGIN, 1));
+  page.zoom ??= Math.max(ZOOM.legible, oneBlock, fittingZoom(width, height));
   resize(picture, page.zoom);
   const isFirst = !byId("canvas").firstChild;
   byId("canvas").replaceChildren(picture);
@@ -63,13 +73,26 @@ function centreOn(box, axes = "xy") {
 
 const showChosenBox = (page) => page.hasGraph && centreOn(drawnFor(page.chosenBox, page.open));
 
-/** The block's title stays under the pointer. */
+/** The block's title stays where it is, unless what has opened would then be out of sight. */
 function toggleBlock(page, block) {
   const place = () => drawnBox(block).querySelector(".body").getBoundingClientRect();
   const before = place();
   page.update({ open: toggled(page.open, block), box: block, openedForChoice: [] });
   const after = place();
   byId("canvas").scrollBy((after.left + after.right - before.left - before.right) / 2, after.top - before.top);
+  if (page.open.has(block)) bringIntoView(page, drawnBox(block).parentNode);
+}
+
+function bringIntoView(page, group) {
+  const canvas = byId("canvas");
+  const excess = (group.getBoundingClientRect().width + 2 * MARGIN) / canvas.clientWidth;
+  if (excess > 1 && page.zoom > ZOOM.legible) zoomTo(page, Math.max(ZOOM.legible, page.zoom / excess));
+  const [own, frame] = [group.getBoundingClientRect(), canvas.getBoundingClientRect()];
+  const shift = (start, end, room) => {
+    const beyond = own[end] + MARGIN - frame[start] - room;
+    return Math.min(Math.max(0, beyond), own[start] - MARGIN - frame[start]);
+  };
+  canvas.scrollBy(shift("left", "right", canvas.clientWidth), shift("top", "bottom", canvas.clientHeight));
 }
 
 function drawColourings(page) {
@@ -107,7 +130,8 @@ function listenToGraph(page) {
   const listeners = {
     mousedown(event) {
       // Not on a scroll bar, which has its own dragging.
-      const isOnBar = event.target === canvas && (event.offsetX >= canvas.clientWidth || event.offsetY >= canvas.clientHeight);
+      const isOnBar =
+        event.target === canvas && (event.offsetX >= canvas.clientWidth || event.offsetY >= canvas.clientHeight);
       drag = isOnBar ? null : { x: event.clientX, y: event.clientY, left: canvas.scrollLeft, top: canvas.scrollTop };
     },
     mousemove(event) {
@@ -124,12 +148,16 @@ function listenToGraph(page) {
       const [box, wasDrag] = [boxAt(event), event.detail && drag?.hasMoved];
       drag = null;
       hideTooltip();
-      if (box && !wasDrag) box.parts ? toggleBlock(page, box) : page.chooseBox(box);
+      // A double click, which opens a block in other viewers, does not fold it again.
+      if (box && !wasDrag && event.detail < 2) box.parts ? toggleBlock(page, box) : page.chooseBox(box);
     },
     wheel(event) {
       if (!event.ctrlKey && !event.metaKey) return;
       event.preventDefault();
-      zoomTo(page, page.zoom * Math.exp(-Math.max(-25, Math.min(25, event.deltaY)) / 120), [event.clientX, event.clientY]);
+      zoomTo(page, page.zoom * Math.exp(-Math.max(-25, Math.min(25, event.deltaY)) / 120), [
+        event.clientX,
+        event.clientY,
+      ]);
     },
     keydown: (event) => onListKey(event, [...canvas.querySelectorAll("[data-id]")]),
     mouseleave: hideTooltip,

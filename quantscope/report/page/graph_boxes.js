@@ -18,7 +18,8 @@ const drawnFor = (box, open) => blocksAround(box).find((block) => !open.has(bloc
 const layerCount = (block) => counted(block.leaves.length, "layer");
 
 function drawContents(page, { block, places, edges }, marked) {
-  const edge = ({ tail, head, d }) => {
+  const edge = ({ tail, head, points }) => {
+    const d = `M${points.map(([x, y]) => `${x.toFixed(1)} ${y.toFixed(1)}`).join("L")}`;
     const isMarked = tail.box === marked || head.box === marked;
     return svg("path", { class: `wire ${isMarked ? "marked" : ""} ${head.port ? "leaves" : ""}`, d });
   };
@@ -32,7 +33,11 @@ function drawContents(page, { block, places, edges }, marked) {
 /** Edges end at a block's frame in any order, so each of several ports says which box is at its far end. */
 function drawPort(page, block, { port: [word, ids], x }) {
   const far = ids.map((id) => page.boxes[id]);
-  const dot = svg("circle", { cx: 4, cy: 4, r: 4 }, svg("title", {}, `${word} ${far.map((box) => box.name).join(", ")}`));
+  const dot = svg(
+    "circle",
+    { cx: 4, cy: 4, r: 4 },
+    svg("title", {}, `${word} ${far.map((box) => box.name).join(", ")}`),
+  );
   const around = new Set(blocksAround(block));
   const beside = new Set(far.map((box) => blocksAround(box).find((one) => !around.has(one)) ?? box));
   const [{ label }] = beside;
@@ -61,14 +66,14 @@ function drawBox(page, { box, inner, width, height }, marked) {
     finding && findingMark(finding, width),
   );
   if (!inner) return face;
-  const place = `translate(${((width - inner.width) / 2).toFixed(1)} ${FRAME.title})`;
+  const place = `translate(${(width - inner.width) / 2 - inner.left} ${FRAME.title - inner.top})`;
   const contents = svg("g", { transform: place }, drawContents(page, inner, marked));
   return svg("g", {}, svg("rect", { class: "frame", width, height, rx: 7 }), face, contents);
 }
 
 /** A text on the left, which gives way to one on the right. */
 function textLine(y, width, [left, kind], right = "") {
-  const figure = fitted(right, width * 0.62);
+  const figure = fitted(right, width * 0.68);
   const room = width - 2 * PADDING - (figure ? figure.length * 6 + 6 : 0);
   return [
     svg("text", { class: kind, x: PADDING, y }, fitted(left, room)),

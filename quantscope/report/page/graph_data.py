@@ -1,7 +1,7 @@
 """The model's boxes, their nesting and their layouts, as the page's script reads them."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 from quantscope.report.page.blocks import Block, fold
 from quantscope.report.page.layout import lay_out
@@ -10,6 +10,8 @@ from quantscope.report.wiring import Vertex, Wiring
 from quantscope.results import Run
 
 _MOST_PORTS = 4
+# The vertices outside a block, and the parts inside that they are joined to.
+_Port: TypeAlias = tuple[set[int], set[int]]
 
 
 def graph_data(result: SavedResult, tensors: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -87,11 +89,12 @@ class _BlockLayouts:
                     edges.add((owners[source], index))
             for reader in (reader for reader in self._readers[member] if reader not in owners):
                 leaving.setdefault(index, set()).add(reader)
-        ports: list[list[Any]] = []
-        for outside, inside in _few(({source}, parts) for source, parts in entering.items()):
+        everything, ports = set(range(len(block.parts))), list[list[Any]]()
+        firsts, lasts = everything - {head for _, head in edges}, everything - {tail for tail, _ in edges}
+        for outside, inside in _telling([({source}, parts) for source, parts in entering.items()], firsts):
             edges |= {(len(block.parts) + len(ports), part) for part in inside}
             ports.append(["From", sorted(outside)])
-        for outside, inside in _few((readers, {part}) for part, readers in leaving.items()):
+        for outside, inside in _telling([(readers, {part}) for part, readers in leaving.items()], lasts):
             edges |= {(part, len(block.parts) + len(ports)) for part in inside}
             ports.append(["To", sorted(outside)])
         key = (*map(self._kind, block.parts), *("port" for _ in ports)), tuple(sorted(edges))
@@ -104,9 +107,10 @@ class _BlockLayouts:
         return "block" if part.parts else "end" if self._vertices[part.members[0]].kind == "output" else "layer"
 
 
-def _few(ports: Iterable[tuple[set[int], set[int]]]) -> Iterator[tuple[set[int], set[int]]]:
-    """Too many ports become one."""
-    if len(listed := list(ports)) <= _MOST_PORTS:
-        yield from listed
-    else:
-        yield {one for outside, _ in listed for one in outside}, {one for _, inside in listed for one in inside}
+def _telling(ports: list[_Port], ends: set[int]) -> list[_Port]:
+    """None where the block's one end is all that they would lead to. Too many become one."""
+    if len(ends) == 1 and all(inside == ends for _, inside in ports):
+        return []
+    if len(ports) <= _MOST_PORTS:
+        return ports
+    return [({one for outside, _ in ports for one in outside}, {one for _, inside in ports for one in inside})]

@@ -24,7 +24,12 @@ function drawGraphPanel(page) {
 }
 
 function wiringFacts(page, leaf) {
-  const item = (other) => html("div", {}, link(() => page.chooseBox(other), other.name));
+  const item = (other) =>
+    html(
+      "div",
+      {},
+      link(() => page.chooseBox(other), other.name),
+    );
   const links = (boxes) => (boxes.length ? boxes.map(item) : null);
   const placement = [ratePlacement(page.run, leaf).text, page.run.placement.cpu[leaf.id]].filter(Boolean).join(": ");
   return [
@@ -54,7 +59,8 @@ function blockDetail(page, block) {
   const rows = rowsIn(run, block);
   const summary = (colouring) => {
     const { counts } = rateBox(colouring, run, block);
-    const part = ([tone, count]) => html("div", {}, html("span", { class: `swatch tone-${tone}` }), `${colouring.tones[tone]} (${count})`);
+    const part = ([tone, count]) =>
+      html("div", {}, html("span", { class: `swatch tone-${tone}` }), `${colouring.tones[tone]} (${count})`);
     return [colouring.title, counts.size ? [...counts].map(part) : null];
   };
   const key = { local: "local_sqnr_db", cumulative: "sqnr_db" }[page.colouring] ?? worstFirst(run).key;
@@ -62,7 +68,12 @@ function blockDetail(page, block) {
     "div",
     {},
     html("h3", { class: "name" }, swatch(run), block.name),
-    html("div", { class: "small on-screen" }, `${layerCount(block)}. `, rows.length > 0 && link(() => page.revealBlock(block), "Show in the table")),
+    html(
+      "div",
+      { class: "small on-screen" },
+      `${layerCount(block)}. `,
+      rows.length > 0 && link(() => page.revealBlock(block), "Show in the table"),
+    ),
     rows.flatMap((row) => row.findings).map((one) => findingNote(page, one)),
     html("h4", {}, `Noisiest layers, by ${key === "sqnr_db" ? "SQNR" : "local SQNR"}`),
     noisiest(rows, key, BLOCKS_WORST_LAYERS, (row) => page.choose(run, row.position)),

@@ -44,7 +44,11 @@ function readModel(data) {
 function drawRunTabs(page) {
   for (const host of document.querySelectorAll("#run-tabs, #graph-runs")) {
     const tab = (run) => {
-      const attributes = { class: run.series, "aria-pressed": run === page.run, "data-focus": `${host.id} ${run.index}` };
+      const attributes = {
+        class: run.series,
+        "aria-pressed": run === page.run,
+        "data-focus": `${host.id} ${run.index}`,
+      };
       return html("button", { ...attributes, onclick: () => page.switchRun(run) }, swatch(run), run.name);
     };
     host.replaceChildren(...page.runs.map(tab));
@@ -61,6 +65,7 @@ function start() {
     [moveCursors, "position"],
     [drawFilters, "run", "filters"],
     [drawTable, "run", "position", "filters", "order", "offset", "grouped", "unfolded", "printing"],
+    [drawOtherTables, "printing"],
     [drawDetail, "run", "position", "width"],
     model.hasGraph && [drawColourings, "run", "colouring"],
     model.hasGraph && [drawGraph, "run", "position", "box", "colouring", "open"],

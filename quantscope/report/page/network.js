@@ -68,8 +68,8 @@ function drawError(page, runs, host, key, title) {
     const gap = (row) => Math.abs(row.position - position);
     const least = all.reduce((best, row) => Math.min(best, gap(row)), Infinity);
     const near = runs.flatMap((run) => run.rows.filter((row) => gap(row) === least).map((row) => ({ run, row })));
-    const distance = ({ row }) => (figureOf(row) == null ? Infinity : plot.distanceTo(figureOf(row), event));
-    const rank = (one) => Math.min(distance(one), REACH_PIXELS) - (one.run === page.run ? 1 : 0);
+    const pixels = ({ row }) => (figureOf(row) == null ? Infinity : plot.distanceTo(figureOf(row), event));
+    const rank = (one) => Math.min(pixels(one), REACH_PIXELS) - (one.run === page.run ? 1 : 0);
     const { run, row } = near.reduce((best, one) => (rank(one) < rank(best) ? one : best));
     page.reveal(run, row.position, "layers");
     hideTooltip();

@@ -14,17 +14,32 @@ function tableLines(page) {
   return groupedLines(rows, (block) => page.printing || page.unfolded.has(block));
 }
 
-function drawTable(page) {
+function fillTable(table, page, lines) {
   const columns = COLUMNS.filter(({ key }) => page.run.rows.some((row) => row[key] != null) || key === "sqnr_db");
+  const headers = columns.map((column) => headerCell(page, column));
+  table.tHead.replaceChildren(html("tr", {}, headers));
+  table.tBodies[0].replaceChildren(...lines.map((line) => (line.row ? layerRow : blockRow)(page, columns, line)));
+  return table;
+}
+
+/** Paper has no tabs, so the other runs' tables follow the chosen one's. */
+function drawOtherTables(page) {
+  const others = page.printing ? page.runs.filter((run) => run !== page.run) : [];
+  const parts = others.flatMap((run) => {
+    const view = { ...page, run };
+    const table = html("table", { class: "layers" }, html("thead"), html("tbody"));
+    return [html("p", { class: "listed small" }, listedText(view)), fillTable(table, view, tableLines(view))];
+  });
+  byId("other-tables").replaceChildren(...parts);
+}
+
+function drawTable(page) {
   const lines = tableLines(page);
   const offset = Math.min(page.offset, Math.max(0, Math.ceil(lines.length / PAGE_ROWS) - 1) * PAGE_ROWS);
   const shown = page.printing ? lines : lines.slice(offset, offset + PAGE_ROWS);
-  const table = byId("layer-table");
-  const headers = columns.map((column) => headerCell(page, column));
-  table.tHead.replaceChildren(html("tr", {}, headers));
-  table.tBodies[0].replaceChildren(...shown.map((line) => (line.row ? layerRow : blockRow)(page, columns, line)));
+  fillTable(byId("layer-table"), page, shown);
   byId("group-layers").checked = page.grouped;
-  drawListed(page);
+  byId("listed").replaceChildren(listedText(page));
 
   const turn = (label, to) => {
     const isOff = to < 0 || to >= lines.length;
@@ -37,15 +52,20 @@ function drawTable(page) {
 }
 
 /** Says what the table leaves out, on paper too. */
-function drawListed(page) {
+function listedText(page) {
   const { run, filters } = page;
   const all = `${counted(run.rows.length, "layer")} of ${run.name}`;
-  const clear = html("span", { class: "on-screen" }, " ", link(() => page.filter(NO_FILTERS), "Show all"));
+  const clear = html(
+    "span",
+    { class: "on-screen" },
+    " ",
+    link(() => page.filter(NO_FILTERS), "Show all"),
+  );
   const parts = filtersText(filters)
     ? [html("b", {}, `Filtered to ${listedRows(page).length} of the ${all}, by ${filtersText(filters)}.`), clear]
     : [`All ${all}.`];
   const grouping = page.grouped && " A block has the worst figure of its listed layers in each column.";
-  byId("listed").replaceChildren(html("span", {}, parts, grouping));
+  return html("span", {}, parts, grouping);
 }
 
 function headerCell(page, column) {
@@ -53,12 +73,13 @@ function headerCell(page, column) {
   const isSorted = page.order.key === key;
   const order = { key, descending: isSorted ? !page.order.descending : descends };
   const onclick = () => page.update({ order, offset: 0 });
+  const printed = key === "name" ? `Layer of ${page.run.name}${filtersText(page.filters) && ", filtered"}` : title;
   const direction = page.order.descending ? "descending" : "ascending";
   return html(
     "th",
     { class: columnClass(column), "aria-sort": isSorted ? direction : null },
     // A browser repeats a table's header on each sheet, but not the buttons in it.
-    page.printing ? html("span", {}, title) : html("button", { onclick, "data-focus": `sort ${key}` }, title),
+    page.printing ? html("span", {}, printed) : html("button", { onclick, "data-focus": `sort ${key}` }, title),
   );
 }
 
