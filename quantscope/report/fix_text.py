@@ -9,11 +9,11 @@ from typing import Any
 import yaml
 
 from quantscope.config.scheme import TRANSFORMS
+from quantscope.config.short_form import short_form
 from quantscope.results import Report
 
 # What a resolved scheme holds without its user having written it, unless its scales come from elsewhere.
 _DEFAULTS = {"calibration": "minmax", "weight_calibration": "minmax", **dict.fromkeys(TRANSFORMS, False)}
-_SELECTORS = ("match", "op")
 _SHORT_LINES = 24
 
 
@@ -53,7 +53,7 @@ def fixed_schemes(report: Report) -> list[str]:
 
 
 def _written(report: Report, run: str) -> dict[str, Any]:
-    keys = _short(report.config.get("schemes", {}).get(run, {}))
+    keys = short_form(report.config.get("schemes", {}).get(run, {}))
     defaults = {} if "tidl_options" in keys else _DEFAULTS
     return {key: value for key, value in keys.items() if value != defaults.get(key, [])}
 
@@ -62,20 +62,10 @@ def _merged(scheme: Mapping[str, Any], fix: Mapping[str, Any]) -> dict[str, Any]
     """On plain values: the files that a saved scheme names need not exist where it is rendered."""
     dropped = ("layers", "activations", "weights") if "precision" in fix else ("layers",)
     kept = {key: value for key, value in scheme.items() if key not in dropped}
-    changes = {key: _short(value) for key, value in fix.items()}
+    changes = {key: short_form(value) for key, value in fix.items()}
     added = changes.pop("layers", [])
     rules = [*(rule for rule in scheme.get("layers", ()) if rule not in added), *added]
     return kept | changes | ({"layers": rules} if rules else {})
-
-
-def _short(value: Any) -> Any:
-    """As a user would write it: nothing that is unset, a method by its name, and a rule's selectors first."""
-    if isinstance(value, list | tuple):
-        return [_short(item) for item in value]
-    if not isinstance(value, Mapping):
-        return value
-    keys = sorted((key for key in value if value[key] is not None), key=lambda key: key not in _SELECTORS)
-    return value["method"] if keys == ["method"] else {key: _short(value[key]) for key in keys}
 
 
 class _Dumper(yaml.SafeDumper):
