@@ -15,6 +15,7 @@ from quantscope.results.tuning import TUNED_SCHEME
 from quantscope.tuning.path import Point
 
 _WIDTH = 118
+_GAINS = "The gains below are on the samples that chose the changes, so `eval` tends to show less."
 
 
 def config_text(config: Config, trail: Sequence[Point], heading: Sequence[str]) -> str:
@@ -26,7 +27,7 @@ def config_text(config: Config, trail: Sequence[Point], heading: Sequence[str]) 
     if list(keys["model"]) == ["path"]:
         keys["model"] = keys["model"]["path"]
     keys["data"]["eval"].pop("limit", None)
-    heading = [*heading, *limit_notes(config)]
+    heading = [*heading, *([_GAINS] if len(trail) > 1 else []), *limit_notes(config)]
     keys.get("signoff", {}).pop("runs", None)
     wrapper = textwrap.TextWrapper(_WIDTH, break_long_words=False, break_on_hyphens=False)
     comments = [f"# {line}" for text in heading for line in wrapper.wrap(printable(text))]

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from quantscope.core.formats import INT4
 from quantscope.model import operators
 from quantscope.quant import LayerPlan, Plan
 from quantscope.quant.transforms.verify import TransformRefused
@@ -71,13 +72,16 @@ class GlobalTransforms:
     def fit_weights(self, point: Point, before_raising: bool = False) -> Point:
         """GPTQ is free on the device, but slow here, and any later change of the weights' grids repeats it.
 
-        So it comes after the other free settings, and only if exact weights would help.
+        So it comes after the other free settings, and only if exact weights would help. By then the scheme has won
+        several choices on these samples, partly by luck, which can hide even a large gain on 4-bit weights.
         """
         tuner, change = self._tuner, SchemeChange("repair", "weight_rounding: gptq", {"weight_rounding": "gptq"})
         earlier = self._tried_at.get("weight_rounding")
         if point.scheme.weight_rounding or (earlier and tuner.goal.gain(earlier.score, point.score).db < _RETRY_DB):
             return point
-        exact = self._with_exact_weights(tuner.plan(point.scheme))
+        plan = tuner.plan(point.scheme)
+        has_four_bits = any(one.layer.weight and one.precision.weights == INT4 for one in plan.layers)
+        exact = self._with_exact_weights(plan)
         most = tuner.goal.gain(point.score, exact)
         if not most.is_measurable or most.db < _WORTH_FITTING_DB:
             tuner.reject(f"{change.description} (not tried: exact weights gain {most.db:.1f} dB)", None)
@@ -87,6 +91,9 @@ class GlobalTransforms:
             for one in (*self._beside_gptq(point, change, exact), change):
                 if (tried := self._attempt(point, one)) and tried.gain.is_measurable:
                     return tried
+                if tried and one is change and has_four_bits and not tried.gain.is_measurable_loss:
+                    remark = ", within chance; kept, as 4-bit weights nearly always gain"
+                    return replace(tried, change=replace(change, remark=remark))
                 if tried:
                     tuner.reject(one.description, tried.gain)
         self._tried_at["weight_rounding"] = point

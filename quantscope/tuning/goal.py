@@ -77,6 +77,10 @@ class Gain:
         return self.db >= max(_LEAST_GAIN_DB, STANDARD_ERRORS * self.standard_error)
 
     @property
+    def is_measurable_loss(self) -> bool:
+        return Gain(-self.db, self.standard_error).is_measurable
+
+    @property
     def is_hopeless(self) -> bool:
         return self.db + 3 * self.standard_error < 0
 

@@ -1,5 +1,7 @@
 """Steps of the search that only models of a certain build reach."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from tiny import normal, save_model
@@ -8,6 +10,8 @@ from tuning_cases import raised, tuned, tuning_config, uniform
 import quantscope
 from quantscope.commands import tune as command
 from quantscope.tuning import condensing, global_transforms
+from quantscope.tuning.goal import Gain
+from quantscope.tuning.path import Tuner
 
 
 @pytest.fixture(autouse=True)
@@ -69,6 +73,19 @@ def test_equalize_is_tried_together_with_gptq(tmp_path):
     assert (
         run.outputs[0].sqnr_db > quantscope.evaluate(config | {"schemes": alone}).runs["alone"].outputs[0].sqnr_db + 1
     )
+
+
+@pytest.mark.parametrize(("gain", "kept"), [(Gain(-0.3, 1), True), (Gain(-3, 1), False)])
+def test_four_bit_weights_get_gptq_unless_it_measurably_harms(tmp_path, monkeypatch, gain, kept):
+    def unlucky(tuner, point, change, may_give_up=False):
+        return replace(attempt(tuner, point, change), gain=gain)
+
+    attempt = Tuner.attempt
+    monkeypatch.setattr(Tuner, "attempt", unlucky)
+    text = "g (float[N, 4, 32] x) => (float[N, 4, 32] y) { y = MatMul(x, w) }"
+    model = save_model(tmp_path, text, w=normal(32, 32))
+    result = quantscope.tune(tuning_config(model, uniform(4, 32), {"max_weight_bytes": 700}))
+    assert ("weight_rounding" in result.tuned_scheme) == kept
 
 
 @pytest.mark.parametrize("start", ["w4a8", "w4a16"])
