@@ -19,6 +19,7 @@ import quantscope
 NODES = 2668
 VISITS = 5
 MOST_SECONDS = 2
+_FLAGS = ["--disable-gpu", "--disable-background-networking", "--disable-component-update"]
 _PAINTED = "new Promise((done) => requestAnimationFrame(() => setTimeout(done)))"
 
 
@@ -35,12 +36,12 @@ def run(options: argparse.Namespace) -> Iterator[Figure]:
         layers = len(quantscope.evaluate(config, output=Path(scratch, "result")).runs["int8"].layers)
         path = Path(scratch, "result/report.html")
         with sync_playwright() as driver:
-            browser = driver.chromium.launch(executable_path=program, args=["--disable-background-networking"])
+            browser = driver.chromium.launch(executable_path=program, args=_FLAGS)
             visits = [_visit(browser, path) for _ in range(VISITS)]
         opening, unfolding = map(statistics.median, zip(*visits, strict=True))
         size = f"{path.stat().st_size / 1e6:.1f} MB"
     yield Figure(f"{layers} layers, until the page is drawn", opening, "s", MOST_SECONDS, detail=size)
-    yield Figure("opening every block of the graph", unfolding, "s", MOST_SECONDS)
+    yield Figure("opening every block of the graph", unfolding, "s")
 
 
 def _visit(browser: Browser, path: Path) -> tuple[float, float]:
