@@ -3,8 +3,6 @@
 import os
 import signal
 import socket
-import subprocess
-import sys
 import tempfile
 import threading
 from abc import ABC, abstractmethod
@@ -16,6 +14,7 @@ from quantscope.config.devices import DeviceSource
 from quantscope.core import InputError, Sample
 from quantscope.device.live.worker import LIST_IMPORTS, Reply, serve
 from quantscope.runtime import codec
+from quantscope.runtime.children import last_line, start_python
 from quantscope.runtime.hooks import note_imported
 from quantscope.runtime.in_memory import InMemory
 
@@ -117,15 +116,7 @@ class RunnerProcess(RunnerChannel):
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         output = _STANDARD_ERROR if self._source.is_hook else self._log
         with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-c", _START, str(theirs.fileno()), str(lifeline)],
-                pass_fds=[theirs.fileno(), lifeline],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-                start_new_session=True,  # so that whatever it starts, such as ssh, ends with it
-            )
+            self._process = start_python(["-u", "-c", _START], [theirs.fileno(), lifeline], output)
         os.close(lifeline)
 
     def release(self) -> None:
@@ -140,9 +131,7 @@ class RunnerProcess(RunnerChannel):
             self._process.wait()
 
     def _ending(self) -> str:
-        code = self._process.returncode
-        self._log.seek(0)
-        last = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
+        code, last = self._process.returncode, last_line(self._log)
         how = f"by a signal ({signal.strsignal(-code)})." if code < 0 else f"with exit code {code}."
         return f"{how} It last printed: {last}" if last else how
 

@@ -6,7 +6,6 @@ import queue
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
 import threading
 from typing import Any
@@ -15,6 +14,7 @@ from quantscope.config.compile import Compile
 from quantscope.core import EngineError, InputError
 from quantscope.engines.base import EngineCrash
 from quantscope.runtime import codec
+from quantscope.runtime.children import last_line, start_python
 from quantscope.runtime.hooks import note_imported
 
 
@@ -27,15 +27,8 @@ class Child:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._idle: queue.SimpleQueue[socket.socket] = queue.SimpleQueue()
         with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "quantscope.engines.tvm.server", str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"},
-                start_new_session=True,  # Ctrl-C is the parent's to handle. The child ends when the parent does.
-            )
+            arguments = ["-m", "quantscope.engines.tvm.server"]
+            self.process = start_python(arguments, [theirs.fileno()], self._log, OPENBLAS_NUM_THREADS="1")
 
     @property
     def is_running(self) -> bool:
@@ -91,11 +84,8 @@ class Child:
         return f"The TVM process {how}.{last_words}"
 
     def _last_words(self) -> str:
-        if self._log.closed:
-            return ""
-        self._log.seek(0)
-        lines = self._log.read().decode(errors="replace").strip().splitlines()
-        return f" Its last output was {lines[-1][:300]!r}." if lines else ""
+        last = "" if self._log.closed else last_line(self._log)
+        return f" Its last output was {last[:300]!r}." if last else ""
 
 
 def _advice(options: Compile | None) -> str:
