@@ -24,7 +24,7 @@ from quantscope.results import Finding
 from quantscope.results.tuning import TUNED_CONFIG_FILE, TUNING_FILE, Tuning
 from quantscope.runtime.cache_entry import CacheEntry
 from quantscope.signoff.metric_rules import check_metric_limit
-from quantscope.tuning.config_text import config_text, limit_notes
+from quantscope.tuning.config_text import config_notes, config_text
 from quantscope.tuning.metric_goal import metric_named
 from quantscope.tuning.search import tune
 from quantscope.tuning.task import TuningTask
@@ -65,7 +65,7 @@ def run_tuning(config: Config, scheme_name: str | None, output: Path | None, pro
             progress=progress,
         )
         result, trail = tune(task, experiment.engines.chosen(scheme)[0])
-        result = result.model_copy(update={"warnings": [*result.warnings, *limit_notes(config)]})
+        result = result.model_copy(update={"warnings": [*result.warnings, *config_notes(config)]})
         if folder:
             text = config_text(config, trail, [tuning_verdict(result), result.method])
             (folder / TUNED_CONFIG_FILE).write_text(text, encoding="utf-8", newline="\n")

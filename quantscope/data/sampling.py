@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from quantscope.core import Array
-from quantscope.data.dataset import Dataset, content_hash as content_hash
+from quantscope.data.dataset import Dataset
 from quantscope.data.images import ImageReader
 from quantscope.runtime.cache_entry import fingerprint
 from quantscope.runtime.files import file_sha256

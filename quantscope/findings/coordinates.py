@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantscope.core import Array
+from quantscope.core import Array, finite_peak
 from quantscope.findings import fixes
 from quantscope.findings.scheme_evidence import Candidate, MeasuredScheme
 from quantscope.model import Layer, Network, Node, operators
@@ -71,7 +71,7 @@ def _reads_coordinates(node: Node, network: Network) -> bool:
 
 def _step_in_units(measured: MeasuredScheme, node: Node, tensor: str, values: list[Array]) -> float:
     encoding = measured.plan.baseline_encoding(tensor)
-    peak = max(float(np.abs(one).max(where=np.isfinite(one), initial=0)) for one in values)
+    peak = max(map(finite_peak, values))
     # fp16 has 10 bits after the leading one, and bf16 has 7.
     fraction_bits = 10 if encoding.format.name == "fp16" else 7
     step = float(encoding.scale.max() if encoding.is_integer else 2.0 ** (np.frexp(peak)[1] - 1 - fraction_bits))

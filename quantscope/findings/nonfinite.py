@@ -4,9 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing
 from itertools import islice
 
-import numpy as np
-
-from quantscope.core import Feed, Frame, Sample
+from quantscope.core import Feed, Frame, Sample, finite_peak
 from quantscope.core.formats import FP16
 from quantscope.engines.onnxruntime import OnnxRuntimeEngine
 from quantscope.engines.watching import count_nonfinite
@@ -99,7 +97,7 @@ def _peaks(measured: MeasuredScheme, layers: list[Layer]) -> dict[str, float]:
     for name in (name for layer in layers for node in layer.nodes for name in value_inputs(node)):
         values = network.graph.constants.get(name)
         if values is not None and values.dtype.kind == "f" and name not in network.mask_levels:
-            peaks[name] = float(np.abs(values).max(where=np.isfinite(values), initial=0))
+            peaks[name] = finite_peak(values)
     return {name: 0 if name in network.mask_levels else peak for name, peak in peaks.items()}
 
 

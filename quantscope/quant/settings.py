@@ -12,7 +12,7 @@ from quantscope.model import Layer, Network, operators
 from quantscope.model.node_facts import is_depthwise
 from quantscope.model.patterns import is_square
 from quantscope.quant.gptq import GptqRounding
-from quantscope.quant.selection import names_of as names_of, select_layers as select_layers, selects_gate
+from quantscope.quant.selection import names_of, select_layers, selects_gate
 from quantscope.quant.weights import NearestRounding, WeightQuantizer
 from quantscope.targets.profile import Target
 

@@ -10,6 +10,7 @@ import yaml
 from quantscope.config.data import Source
 from quantscope.config.root import Config
 from quantscope.config.scheme import Scheme
+from quantscope.config.short_form import short_form
 from quantscope.core import printable
 from quantscope.results.tuning import TUNED_SCHEME
 from quantscope.tuning.path import Point
@@ -27,7 +28,7 @@ def config_text(config: Config, trail: Sequence[Point], heading: Sequence[str]) 
     if list(keys["model"]) == ["path"]:
         keys["model"] = keys["model"]["path"]
     keys["data"]["eval"].pop("limit", None)
-    heading = [*heading, *([_GAINS] if len(trail) > 1 else []), *limit_notes(config)]
+    heading = [*heading, *([_GAINS] if len(trail) > 1 else []), *config_notes(config)]
     keys.get("signoff", {}).pop("runs", None)
     wrapper = textwrap.TextWrapper(_WIDTH, break_long_words=False, break_on_hyphens=False)
     comments = [f"# {line}" for text in heading for line in wrapper.wrap(printable(text))]
@@ -36,9 +37,14 @@ def config_text(config: Config, trail: Sequence[Point], heading: Sequence[str]) 
     return "\n".join([*comments, body.rstrip(), "schemes:", f"  {TUNED_SCHEME}:", *scheme]) + "\n"
 
 
-def limit_notes(config: Config) -> list[str]:
-    """A `limit` is often left over from a trial."""
+def config_notes(config: Config) -> list[str]:
+    """Where tuned.yaml may not be what its reader expects. A `limit` is often left over from a trial."""
     notes = []
+    if config.objects:
+        notes.append(
+            f"tuned.yaml has stand-ins for what was in memory ({', '.join(config.objects)}). Put paths there, or in "
+            "Python add `tuned_scheme` to the config's schemes."
+        )
     for role in ("eval", "calibration", "tune"):
         source = getattr(config.data, role)
         if isinstance(source, Source) and source.limit is not None:
@@ -57,18 +63,7 @@ def scheme_keys(scheme: Scheme) -> dict[str, Any]:
     bare = Scheme(precision="int8", tidl_options=scheme.tidl_options)
     plain = bare.model_dump(mode="json", exclude_none=True, exclude={"precision", "tidl_options"})
     keys = scheme.model_dump(mode="json", exclude_none=True)
-    return {key: _short(value) for key, value in keys.items() if key not in plain or plain[key] != value}
-
-
-def _short(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_short(item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    if list(value) == ["method"]:
-        return value["method"]
-    selectors_first = sorted(value, key=lambda key: key not in ("match", "op"))
-    return {key: _short(value[key]) for key in selectors_first}
+    return {key: short_form(value) for key, value in keys.items() if key not in plain or plain[key] != value}
 
 
 def _scheme_lines(trail: Sequence[Point]) -> list[str]:

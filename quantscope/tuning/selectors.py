@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from quantscope.config.scheme import Rule
 from quantscope.core.name_index import NameIndex
 from quantscope.model import Layer, Network
-from quantscope.quant.settings import names_of, select_layers
+from quantscope.quant.selection import names_of, select_layers
 
 _NUMBER = re.compile(r"\d+")
 _SEPARATOR = re.compile(r"[/.]")

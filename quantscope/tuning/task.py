@@ -11,7 +11,8 @@ from quantscope.config.root import TuneGoal
 from quantscope.config.scheme import Scheme
 from quantscope.core import InputError, Sample
 from quantscope.data import Dataset, Splits
-from quantscope.data.sampling import Sampling, content_hash
+from quantscope.data.dataset import content_hash
+from quantscope.data.sampling import Sampling
 from quantscope.engines.base import Engine
 from quantscope.engines.onnxruntime import OnnxRuntimeEngine
 from quantscope.metrics import Scorer
