@@ -1,10 +1,11 @@
 """Batches of samples, which share Python's cost for each call. A model still runs one sample at a time."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from quantscope.core import Sample
+from quantscope.core import Array, Sample
 from quantscope.model import Network
+from quantscope.runtime.shards import stop_if_abandoned
 
 MOST_SAMPLES = 256
 # A batch takes some tens of milliseconds, and its inputs and outputs little memory.
@@ -32,6 +33,7 @@ def batches(
     batch: list[Sample] = []
     shapes, room = None, size
     for position in positions:
+        stop_if_abandoned()
         sample = samples[position]
         own = sample.shapes
         if batch and (own != shapes or position == split):
@@ -43,3 +45,16 @@ def batches(
         if len(batch) >= room or position == positions[-1]:
             yield position + 1 - len(batch), batch
             batch = []
+
+
+def with_outputs(
+    batch: list[Sample], position: int, run: Callable[[int, Sample], dict[str, Array]]
+) -> Iterator[tuple[int, list[Sample], list[dict[str, Array]]]]:
+    """A batch with what `run` gives for it, in parts where that is large. An input's size does not tell."""
+    start, held, outputs = 0, 0, []
+    for at, sample in enumerate(batch):
+        outputs.append(run(position + at, sample))
+        held += sum(values.nbytes for values in outputs[-1].values())
+        if held >= _MOST_BYTES or at == len(batch) - 1:
+            yield position + start, batch[start : at + 1], outputs
+            start, held, outputs = at + 1, 0, []

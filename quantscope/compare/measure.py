@@ -10,7 +10,7 @@ import numpy as np
 
 from quantscope.compare.baseline import Baseline
 from quantscope.compare.baseline_outputs import BaselineOutputs, Kept
-from quantscope.compare.batches import batch_size, batches
+from quantscope.compare.batches import batch_size, batches, with_outputs
 from quantscope.compare.comparison import Comparer, RunStatistics
 from quantscope.compare.sequences import SequenceComparer
 from quantscope.compare.statistics import Tolerance
@@ -189,16 +189,17 @@ class Measurer:
             counts = self._counted is None or position < self._counted
             shard.counted += counts * len(batch)
             if batch[0].steps:
-                scored = self._add_sequence(shard, position, batch[0], outputs is None, counts)
+                scored = [self._add_sequence(shard, position, batch[0], outputs is None, counts)]
             else:
-                fp32 = [self._fp32(shard, at, sample, outputs) for at, sample in enumerate(batch, position)]
-                scored = self._add_batch(shard, position, batch, fp32, outputs is None, counts)
-            for run, records in scored.items():
-                shard.records[run].extend(records)
+                parts = with_outputs(batch, position, partial(self._fp32, shard, outputs))
+                scored = [self._add_batch(shard, *part, outputs is None, counts) for part in parts]
+            for by_run in scored:
+                for run, records in by_run.items():
+                    shard.records[run].extend(records)
         return shard
 
     def _fp32(
-        self, shard: Measurements, position: int, sample: Sample, outputs: BaselineOutputs | None
+        self, shard: Measurements, outputs: BaselineOutputs | None, position: int, sample: Sample
     ) -> dict[str, Array]:
         fp32 = outputs.get(position, sample) if outputs else None
         if fp32 is None:

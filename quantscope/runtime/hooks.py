@@ -14,6 +14,7 @@ from quantscope.core import InputError, nearest
 from quantscope.runtime.files import file_sha256
 from quantscope.runtime.hook_modules import HookModules
 from quantscope.runtime.in_memory import InMemory, stands_for_object
+from quantscope.runtime.shards import stop_if_abandoned
 
 # Users' code need not be thread-safe: only one call into it runs at a time.
 _LOCK = threading.RLock()
@@ -129,6 +130,7 @@ class LoadedHook:
     def running(self, when: str) -> Iterator[None]:
         """Run a block that enters the user's code: alone, able to import its neighbours, with errors as InputError."""
         with _LOCK, self._importable():
+            stop_if_abandoned()
             try:
                 yield
             except (Exception, SystemExit) as error:

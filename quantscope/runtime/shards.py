@@ -2,9 +2,10 @@
 
 import os
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, NoReturn, TypeVar
@@ -25,6 +26,7 @@ Result = TypeVar("Result")
 Shard = TypeVar("Shard", bound=Sequence[int])
 
 _cluster: ContextVar["Cluster | None"] = ContextVar("cluster", default=None)
+_abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
 
 
 def thread_count() -> int:
@@ -80,6 +82,12 @@ def map_samples(
     return list(_map(lambda shard: work(shard[0]), [(position,) for position in positions], label, portable))
 
 
+def stop_if_abandoned() -> None:
+    """End this thread's shard if nobody waits for it any more, as after Ctrl-C. For a step that may be slow."""
+    if (abandoned := _abandoned.get()) and abandoned.is_set():
+        raise CancelledError
+
+
 def progress_bar(label: str | None, samples: int) -> "tqdm[NoReturn]":
     """On stderr, and only with a `label`."""
     from tqdm import tqdm
@@ -105,7 +113,8 @@ def _map(work: Callable[[Shard], Result], shards: list[Shard], label: str | None
 def _on_threads(work: Callable[[Shard], Result], shards: list[Shard]) -> Generator[Result, None, None]:
     threads = thread_count()
     pending: deque[Future[Result]] = deque()
-    pool = ThreadPoolExecutor(threads)
+    abandoned = threading.Event()
+    pool = ThreadPoolExecutor(threads, initializer=_abandoned.set, initargs=(abandoned,))
     try:
         for shard in shards:
             pending.append(pool.submit(work, shard))
@@ -114,4 +123,5 @@ def _on_threads(work: Callable[[Shard], Result], shards: list[Shard]) -> Generat
         while pending:
             yield pending.popleft().result()
     finally:
+        abandoned.set()
         pool.shutdown(cancel_futures=True)

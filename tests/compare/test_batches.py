@@ -1,11 +1,15 @@
 """Batches save time, and change no byte."""
 
+import time
+from concurrent.futures import Future
+
 import numpy as np
 import pytest
 from tiny import config_for, network_of, normal, reference_outputs, save_model, small_cnn
 
 import quantscope
 from quantscope.compare import batches
+from quantscope.compare.comparison import Comparer
 from quantscope.compare.statistics import ErrorStatistics, Tolerance
 from quantscope.core import Encoding, Sample, Tensor
 from quantscope.engines.tvm.engine import TvmEngine
@@ -103,3 +107,52 @@ def test_a_large_model_and_large_samples_go_one_at_a_time(tmp_path):
     samples = [Sample({"x": np.zeros(size, np.float32)}) for size in (8, 8, 2**18, 2**18, 8, 8, 8)]
     found = [(start, len(batch)) for start, batch in batches.batches(samples, range(7), 256, split=6)]
     assert found == [(0, 2), (2, 1), (3, 1), (4, 2), (6, 1)]
+
+
+def test_outputs_far_larger_than_the_first_samples_are_not_held_together(tmp_path, monkeypatch):
+    text = "net (float[1, 1] x, int64[2] size) => (y) { a = Tanh(x) y = Expand(a, size) }"
+    arrays = {"x": normal(COUNT, 1), "size": np.tile([1, 2], (COUNT, 1))}
+    model, one = save_model(tmp_path, text), {"compare": {"samples": 1}}
+    (first,) = quantscope.evaluate(config_for(model, arrays, **one)).compared_samples()
+    arrays["size"][np.arange(COUNT) != first, 1] = 2**17
+    sizes, add_outputs = [], Comparer.add_outputs
+    monkeypatch.setattr(Comparer, "add_outputs", lambda *given: sizes.append(len(given[2])) or add_outputs(*given))
+    quantscope.evaluate(config_for(model, arrays, **one))
+    assert (max(sizes), sum(sizes)) == (2, COUNT)
+
+
+@pytest.mark.parametrize("slow", ["hook", "device"])
+def test_ctrl_c_does_not_wait_for_the_batches_under_way(slow, tmp_path, monkeypatch):
+    calls = []
+
+    def step(result):
+        calls.append(time.sleep(0.002))
+        return result
+
+    class Board:
+        def __init__(self, model, options):
+            pass
+
+        def run(self, inputs, all_layers):
+            return step({"y": -inputs["x"]})
+
+    def interrupt(future, timeout=None):
+        """Ctrl-C, in the main thread's wait for a batch."""
+        while not future.done():
+            if len(calls) >= 20:
+                raise KeyboardInterrupt
+            time.sleep(0.001)
+        return result(future)
+
+    result = Future.result
+    monkeypatch.setattr(Future, "result", interrupt)
+    monkeypatch.setenv("QUANTSCOPE_THREADS", "4")
+    model = save_model(tmp_path, "net (float[N, 4] x) => (y) { y = Neg(x) }")
+    keys = {
+        "hook": {"postprocess": lambda outputs, sample: step(outputs["y"])},
+        "device": {"devices": {"board": {"runner": Board, "model": str(model)}}},
+    }
+    config = config_for(model, {"x": normal(1030, 4)}, metrics=["agreement"], compare={"samples": 1}, **keys[slow])
+    with pytest.raises(KeyboardInterrupt):
+        quantscope.evaluate(config)
+    assert len(calls) < 1000

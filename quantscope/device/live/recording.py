@@ -16,7 +16,7 @@ from quantscope.device.live.journal import Answer, Journal
 from quantscope.device.live.outputs import OutputMatch, holds, match_outputs
 from quantscope.device.live.process import RunnerChannel
 from quantscope.model.host import HostSession
-from quantscope.runtime.shards import progress_bar
+from quantscope.runtime.shards import progress_bar, stop_if_abandoned
 
 
 class Recording:
@@ -79,10 +79,11 @@ class Recording:
     def answer(self, sample: Sample, all_layers: bool) -> Answer:
         """It waits for the device to get there."""
         with self._progress:
-            self._progress.wait_for(lambda: sample.index in self._done or self._failure)
-            if sample.index not in self._done:
-                assert self._failure
-                raise self._failure
+            while sample.index not in self._done:
+                if self._failure:
+                    raise self._failure
+                stop_if_abandoned()
+                self._progress.wait()
         if answer := self.journal.find(Journal.key(sample, all_layers)):
             return answer
         raise InputError(
