@@ -1,6 +1,7 @@
 """The one place where a config built in code admits Python objects in place of files. docs/notebooks.md lists them."""
 
 import functools
+import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import SimpleNamespace
@@ -25,7 +26,7 @@ def with_objects(config: Mapping[str, Any]) -> dict[str, Any]:
         model=lambda value, key: _each(value, key, path=model_of) if isinstance(value, Mapping) else _whole(value, key),
         baseline=model_of,
         data=_data,
-        postprocess=_code,
+        postprocess=functools.partial(_hook, arguments=("outputs", "sample")),
         metrics=_metrics,
         traces=functools.partial(_runs, inputs=_samples, labels=_values),
         devices=functools.partial(_runs, model=model_of, runner=_runner),
@@ -113,7 +114,7 @@ def _source(value: Any, key: str) -> Any:
         if keys.get(key_for(samples)) is not None:
             raise InputError(f"{key}: give either arrays or python, not both.")
         keys[key_for(samples)] = samples
-    return _each(keys, key, labels=_values, classes=_values, preprocess=_code)
+    return _each(keys, key, labels=_values, classes=_values, preprocess=functools.partial(_hook, arguments=("inputs",)))
 
 
 def key_for(samples: Any) -> str:
@@ -176,6 +177,21 @@ def _code(value: Any, key: str, label: str | None = None) -> Any:
     return InMemory(value, "code", label or _label(value))
 
 
+def _hook(value: Any, key: str, arguments: tuple[str, ...]) -> Any:
+    try:
+        signature = inspect.signature(value, follow_wrapped=False)
+    except (TypeError, ValueError):  # it is compiled, or no function, which the schema reports
+        return _code(value, key)
+    try:
+        signature.bind(*arguments)
+    except TypeError as error:
+        raise InputError(
+            f"{key}: {_label(value)}{signature} cannot be called with ({', '.join(arguments)}). "
+            f"Write it as `lambda {', '.join(arguments)}: ...`."
+        ) from error
+    return _code(value, key)
+
+
 def _label(value: Any) -> str:
     if isinstance(value, functools.partial):
         return _label(value.func)
@@ -196,7 +212,8 @@ def _metrics(value: Any, key: str) -> Any:
         return value
     if isinstance(value, Mapping) and "score" not in value and all(map(callable, value.values())):
         return [_code(one, key, str(name)) for name, one in value.items()]
-    entries = value if isinstance(value, list | tuple) else [value]
+    is_one = isinstance(value, Mapping) or callable(value) or hasattr(value, "score")
+    entries = value if isinstance(value, Iterable) and not is_one else [value]
     metrics = [_metric(one, f"{key}.{position}") for position, one in enumerate(entries)]
     nameless = [position for position, one in enumerate(metrics) if isinstance(one, InMemory) and one.label == "lambda"]
     for number, position in enumerate(nameless[1:], 2):

@@ -3,7 +3,7 @@
 import inspect
 import re
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -32,8 +32,9 @@ class MeanScore(Metric):
         return lambda weights: (weights * table.rows[:, 0]).sum(axis=1) / weights.sum(axis=1)
 
     def near_chance(self, table: Table) -> str | None:
-        is_nothing = self.higher_is_better and table.samples > 1 and not table.rows.any()
-        return f"its {self.name} is 0 on every sample, which may be a slip in the metric" if is_nothing else None
+        miss = 0 if self.higher_is_better else 1
+        all_missed = table.samples > 1 and (table.rows == miss).all()
+        return f"its {self.name} is {miss} on every sample, which may be a slip in the metric" if all_missed else None
 
     def unseen_change(self, run: Table, baseline: Table) -> float:
         return step_of_coarse_results(self, run, baseline)
@@ -113,6 +114,16 @@ class CustomMetric(MeanScore):
             )
 
 
+class _NoLabel(Sample):
+    """A sample that refuses to be taken for its label. It would equal no prediction, so no run would lose anything."""
+
+    def __eq__(self, other: object) -> bool:
+        return super().__eq__(other) if isinstance(other, Sample) else self.__array__()
+
+    def __array__(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise TypeError("its second argument is the Sample. Name that parameter `label`, or read its `.label`")
+
+
 def _with_defaults(held: InMemory) -> SimpleNamespace:
     """A plain function is the `score`. One whose second parameter is named for the label gets that, not the sample."""
     own = {key: value for key in _MEMBERS if (value := getattr(held.value, key, None)) is not None}
@@ -125,4 +136,6 @@ def _with_defaults(held: InMemory) -> SimpleNamespace:
         raise TypeError(f"a metric takes the prediction first, and then {names[0]}")
     if len(names) > 1 and names[1] in _LABEL_PARAMETERS:
         members |= {"score": lambda prediction, sample: score(prediction, sample.label), "needs_labels": True}
+    elif callable(score):
+        members["score"] = lambda prediction, sample: score(prediction, _NoLabel(**vars(sample)))
     return SimpleNamespace(**members)

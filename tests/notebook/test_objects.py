@@ -2,6 +2,7 @@
 
 import json
 import threading
+from collections import UserList
 from functools import partial
 
 import numpy as np
@@ -13,6 +14,7 @@ from tiny import normal
 
 import quantscope
 from quantscope import InputError, Sample, evaluate
+from quantscope.config.root import load_config
 from quantscope.report.scope import not_checked
 from quantscope.runtime.in_memory import InMemory
 
@@ -166,6 +168,11 @@ def test_metrics_as_functions_objects_and_classes(config):
         evaluate(config | {"metrics": {"hit": plain}, "signoff": {"rules": [{"metric": "hit", "max_drop": 0.1}]}})
 
 
+@pytest.mark.parametrize("collection", [set, UserList, np.array])
+def test_any_collection_lists_metrics(config, collection):
+    assert load_config(config | {"metrics": collection(["top1"])}).metrics == ("top1",)
+
+
 def test_a_function_prepares_image_files(config, tmp_path):
     (folder := tmp_path / "images").mkdir()
     pixels = np.random.default_rng(0).integers(0, 256, (6, 8, 8, 3), np.uint8)
@@ -286,6 +293,11 @@ def test_what_cannot_be_used_is_refused_by_name(config, model, x, y, tmp_path):
         ({"model": external}, "weights are still in files"),
         ({"schemes": {"int8": {"encodings": model}}}, "schemes.int8.encodings: .* not a ModelProto"),
         ({"metrics": lambda y_true, y_pred: 1}, "takes the prediction first"),
+        ({"metrics": lambda scores, truth: scores.argmax() != truth}, "is the Sample. Name that parameter `label`"),
+        ({"metrics": lambda scores, truth: int(scores.argmax()) != truth}, "is the Sample"),
+        ({"metrics": lambda scores, one_hot: scores.argmax() == np.argmax(one_hot)}, "is the Sample"),
+        ({"postprocess": lambda outputs: 1}, r"postprocess: lambda\(outputs\) cannot .* with \(outputs, sample\)"),
+        ({"data": {"eval": {"arrays": x, "preprocess": lambda x, y: x}}}, r"data.eval.preprocess: .* \(inputs\)"),
         ({"postprocess": lambda outputs, sample: 1 / 0}, "the hook lambda failed on sample .* ZeroDivisionError"),
     ]:
         with pytest.raises(InputError, match=message):

@@ -274,9 +274,10 @@ class Score:
     ("direction", "score", "calibration"),
     [
         ("higher", "float(prediction.argmax() == str(sample.label))", None),
+        ("lower", "float(prediction.argmax() != str(sample.label))", None),
         ("lower", "float(prediction.argmax() == sample.label) + sample.index / 1e4", DEAD),
     ],
-    ids=["always zero", "wrong direction"],
+    ids=["always zero", "always one", "wrong direction"],
 )
 def test_a_slip_in_ones_own_metric_gives_no_pass(evaluate, tmp_path, direction, score, calibration):
     (tmp_path / "own.py").write_text(SCORE.format(direction, score))
