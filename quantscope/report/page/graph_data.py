@@ -1,15 +1,20 @@
 """The model's boxes, their nesting and their layouts, as the page's script reads them."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from quantscope.report.page.blocks import Block, fold
-from quantscope.report.page.layout import lay_out
+from quantscope.report.page.layout import LayoutError, lay_out
 from quantscope.report.result import SavedResult
 from quantscope.report.wiring import Vertex, Wiring
 from quantscope.results import Run
 
 _MOST_PORTS = 4
+_NO_WIRING = (
+    "This result does not say which layer feeds which. It is from an earlier version, or lacks details.npz. "
+    "Run eval again to get one."
+)
 # The vertices outside a block, and the parts inside that they are joined to.
 _Port: TypeAlias = tuple[set[int], set[int]]
 
@@ -17,7 +22,7 @@ _Port: TypeAlias = tuple[set[int], set[int]]
 def graph_data(result: SavedResult, tensors: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """`boxes` has the vertices, then the blocks, and last the whole model. `boxOf` has the box of each tensor.
 
-    A result without wiring has blocks, for its tables, and no layouts.
+    Where `whyNone` says that there is no graph, there are still blocks, for the tables.
     """
     wiring = Wiring.from_arrays(result.details)
     vertices = list(wiring.vertices) if wiring else []
@@ -27,41 +32,57 @@ def graph_data(result: SavedResult, tensors: Sequence[Mapping[str, Any]]) -> dic
         writers[row["tensor"]] = len(vertices)
         vertices.append(Vertex(name=row["name"], op=row["op"], module=row["module"], nodes=row["nodes"]))
     boxes = [one.model_dump(include={"name", "op", "kind", "sources", "shape"}) for one in vertices]
-    layouts = _BlockLayouts(vertices)
+    blocks: list[tuple[Block, dict[str, Any]]] = []
 
     def add(block: Block, is_root: bool = False) -> int:
         if not (block.parts or is_root):
             boxes[block.members[0]]["label"] = block.label
             return block.members[0]
         parts = [add(part) for part in block.parts]
-        drawing = layouts.of(block) if wiring else {}
-        boxes.append({"name": block.name, "label": block.label, "kind": "block", "parts": parts, **drawing})
+        boxes.append({"name": block.name, "label": block.label, "kind": "block", "parts": parts})
+        blocks.append((block, boxes[-1]))
         return len(boxes) - 1
 
     add(fold(vertices), is_root=True)
+    layouts, why_none = _BlockLayouts(vertices), None if wiring else _NO_WIRING
+    try:
+        for block, box in blocks if wiring else ():
+            box |= layouts.of(block)
+    except LayoutError as error:  # hours of measuring must not be lost for a picture
+        why_none = str(error)
+        logging.getLogger("quantscope").warning("Warning: the page has no graph. %s", why_none)
     sensitivity = result.sensitivity.layers if result.sensitivity else []
     return {
         "boxes": boxes,
-        "layouts": layouts.drawn,
+        "layouts": [] if why_none else layouts.drawn,
+        "whyNone": why_none,
         "boxOf": [writers[row["tensor"]] for row in tensors],
         "sensitivityBoxes": [writers.get(layer.tensor) for layer in sensitivity],
         "placements": [
-            {"isKnown": bool(wiring and wiring.is_placed and run.source == "scheme"), "cpu": _on_cpu(run, vertices)}
+            {"isKnown": bool(wiring and wiring.is_placed and run.source == "scheme"), **_on_cpu(run, vertices)}
             for run in result.report.runs.values()
         ],
     }
 
 
-def _on_cpu(run: Run, vertices: Sequence[Vertex]) -> dict[int, str]:
-    """The reason, by vertex. A layer counts if any part of it leaves the accelerator."""
-    reasons = {layer.name.removesuffix("/cpu_part"): layer.reason for layer in run.cpu_layers}
+def _on_cpu(run: Run, vertices: Sequence[Vertex]) -> dict[str, Any]:
+    """`cpu` has the reason, by vertex: a layer counts if any part of it leaves the accelerator.
+
+    `unplaced` are the nodes on the CPU that no vertex is named after.
+    """
+    places: dict[str, set[int]] = {}
+    on_device = {row.tensor: row.trace_name for row in (*run.outputs, *run.layers)}
+    for position, one in enumerate(vertices):
+        names = (*one.nodes, *one.tensors, *map(on_device.get, one.tensors)) if run.device else ()
+        for name in filter(None, (one.name, *names) if one.kind != "output" else ()):
+            places.setdefault(name, set()).add(position)
+    fallbacks = [(one.name, one.name.removesuffix("/cpu_part"), one.reason) for one in run.cpu_layers]
     for text in run.device.cpu_nodes if run.device else ():  # a node or its tensor, then perhaps " (operator)"
-        reasons |= dict.fromkeys((text, text.rpartition(" (")[0]), "The runtime fell back to its own kernel.")
+        name = text if text in places else text.rpartition(" (")[0]
+        fallbacks.append((text, name, "The runtime fell back to its own kernel."))
     return {
-        position: reasons[name]
-        for position, one in enumerate(vertices)
-        for name in ((one.name, *one.nodes, *one.tensors) if run.device else (one.name,))
-        if name in reasons and one.kind != "output"
+        "cpu": {position: reason for _, name, reason in fallbacks for position in sorted(places.get(name, ()))},
+        "unplaced": [text for text, name, _ in fallbacks if name not in places],
     }
 
 

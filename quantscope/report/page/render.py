@@ -20,7 +20,6 @@ from quantscope.report.page.layer_data import layer_data
 from quantscope.report.page.tuning_data import changed_layers, tuning_curve
 from quantscope.report.result import SavedResult
 from quantscope.report.side_by_side import number, side_by_side
-from quantscope.report.wiring import WIRING_KEY
 from quantscope.results import Digest, RuleResult
 from quantscope.signoff.disclosure import disclosures
 
@@ -55,6 +54,7 @@ def render_page(result: SavedResult) -> str:
     environment.filters["css_text"] = _css_text
     script = '"use strict";\n' + _joined((*_SCRIPTS, *_SCRIPTS_OF_THE_GRAPH, *_SCRIPTS_OF_THE_WHOLE), "js")
     rules = list(zip(*(run.rules for run in report.runs.values()), strict=True))
+    data = _script_data(result)
     return environment.get_template("page.html").render(
         result=result,
         report=report,
@@ -66,7 +66,7 @@ def render_page(result: SavedResult) -> str:
         fix_text=partial(fix_text, report),
         fixed_schemes=fixed_schemes(report),
         changed_layers=changed_layers(result, result.tuning) if result.tuning else [],
-        has_graph=WIRING_KEY in result.details,
+        why_no_graph=data["graph"]["whyNone"],
         time_charts=along_time.charts(report),
         time_sentences=list(along_time.sentences(report)),
         checked=scope.checked(report),
@@ -77,7 +77,7 @@ def render_page(result: SavedResult) -> str:
         style=Markup(_joined(_STYLES, "css")),
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        data=Markup(_embedded_json(_script_data(result))),
+        data=Markup(_embedded_json(data)),
     )
 
 
