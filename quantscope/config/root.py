@@ -156,6 +156,16 @@ class Config(Section):
         """A section whose entries are all commented out."""
         return cls.model_fields[str(info.field_name)].default if value is None else value
 
+    @field_validator("schemes", mode="before")
+    @classmethod
+    def _check_depth(cls, schemes: Any) -> Any:
+        """A printed fix is indented by two spaces a level. In a config with four, it lands beside its scheme."""
+        for name, keys in schemes.items() if isinstance(schemes, Mapping) and len(schemes) > 1 else ():
+            is_scheme = isinstance(keys, Scheme) or (isinstance(keys, Mapping) and "method" not in keys)
+            if name in Scheme.model_fields and keys is not None and not is_scheme:
+                raise ValueError(f"`{name}` is a scheme's key. Indent it as deep as the other keys of its scheme")
+        return schemes
+
     @field_validator("schemes", "traces", "devices")
     @classmethod
     def _check_names(cls, runs: dict[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from markdown_it import MarkdownIt
 from rich.console import Console
 
 from quantscope import Finding, InputError
+from quantscope.config.root import load_config
 from quantscope.config.scheme import Scheme
 from quantscope.config.yaml_syntax import parse_yaml
 from quantscope.report.fix_text import fixed_schemes
@@ -66,3 +67,15 @@ def test_a_pasted_fix_is_the_merged_scheme(keys, fix):
 def test_a_fix_under_a_scheme_in_braces_gets_advice():
     with pytest.raises(InputError, match=r"line 3.*Take the braces away"):
         parse_yaml("schemes:\n  int8: {precision: int8}  # mine\n    equalize: true\n", "config.yaml")
+
+
+@pytest.mark.parametrize("fix", ["layers:\n      - {op: Conv, precision: int16}", "calibration: {method: mse}"])
+def test_a_fix_in_a_config_that_is_indented_by_four_gets_advice(tmp_path, fix):
+    (tmp_path / "model.onnx").touch()
+    (tmp_path / "data.npz").touch()
+    schemes = f"schemes:\n    equalize:\n        precision: int8\n    {fix}\n"
+    (path := tmp_path / "config.yaml").write_text(
+        f"model: model.onnx\ndata: {{eval: {{arrays: model.onnx}}}}\n{schemes}"
+    )
+    with pytest.raises(InputError, match=f"`{fix.partition(':')[0]}` is a scheme's key. Indent it"):
+        load_config(path)

@@ -257,6 +257,21 @@ def test_the_address_brings_back_the_view(visit, long):
     assert "“/block3/<b>gone” in a & b=#c" in page.inner_text("#lost:visible")
 
 
+def test_back_returns_to_the_top_of_the_page(visit, long):
+    page = visit(long)
+    page.click("nav >> text=Layers")
+    assert page.evaluate("scrollY") > 0
+    page.go_back()
+    page.wait_for_function("() => scrollY === 0")
+
+
+def test_long_names_fit_a_phone_and_keep_their_spaces(visit, tmp_path):
+    made = report({"x" * 100: run(row("two  spaces"))})
+    (tmp_path / "report.html").write_text(render_page(SavedResult(made)), "utf-8")
+    page = visit(tmp_path, width=360)
+    assert (page.evaluate("document.documentElement.scrollWidth"), chosen(page)) == (360, "two  spaces")
+
+
 def test_tab_moves_the_focus_and_enter_chooses(visit, long):
     page = visit(long)
     page.click(f"{ROWS} >> nth=0")
@@ -310,7 +325,9 @@ def test_a_fix_from_the_page_makes_a_valid_config(visit, tmp_path, hostile_names
     pasted = "schemes:\n  int8:\n    precision: int8\n" + page.evaluate("navigator.clipboard.readText()")
     expected = {"int8": {"precision": "int8", "layers": [own, *fix["layers"]]}}
     assert yaml.safe_load(pasted) == {"schemes": expected}
-    assert yaml.safe_load(page.text_content("#fixed-schemes pre")) == expected
+    # Where a page has no clipboard, its reader selects the text.
+    assert pasted.endswith(f"int8\n{page.text_content('.finding pre')}")
+    assert yaml.safe_load("schemes:\n" + page.text_content("#fixed-schemes pre")) == {"schemes": expected}
 
 
 def test_the_page_works_in_a_sandboxed_frame(visit, passing):

@@ -1,10 +1,12 @@
 """The page's graph, and its tables by block, in headless Chromium."""
 
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 from made_up import device, outline, report, row, run
+from tiny import config_for, normal, small_cnn
 
 import quantscope
 from quantscope import Finding
@@ -12,6 +14,7 @@ from quantscope.report.page.render import render_page
 from quantscope.report.result import SavedResult
 from quantscope.report.wiring import Vertex, Wiring
 from quantscope.results.inspection import PlacedLayer
+from quantscope.results.trace import DeviceSummary
 from quantscope.results.tuning import LayerSensitivity, Sensitivity
 
 STEPS = ("attention/query", "attention/key", "attention/scores", "add")
@@ -105,6 +108,55 @@ def test_the_graph_the_table_and_the_findings_lead_to_each_other(visit, blocks):
     page.fill("#find", "layer.5 key")
     page.press("#find", "Enter")
     assert "CPU: Too wide." in page.inner_text("#graph-panel")
+
+
+def test_a_link_to_a_neighbour_keeps_the_focus_in_the_panel(visit, blocks):
+    page = visit(blocks)
+    page.press("#graph-panel dt:text-is('Read by') + dd a", "Enter")
+    assert page.inner_text("#graph-panel:focus h3") == NAMES[6]
+
+
+def chain_page(visit, folder, one):
+    """Of a run on the layers a, b, c and d, one after the other."""
+    vertices = [
+        Vertex(name=name, op="Conv", nodes=[name, f"{name}_relu"], tensors=[f"{name}_out"], sources=[*range(at)][-1:])
+        for at, name in enumerate("abcd")
+    ]
+    vertices.append(Vertex(name="d_out", op="Output", kind="output", sources=[3]))
+    result = SavedResult(report({"run": one}), outline("abcd") | Wiring(vertices=vertices).to_arrays())
+    (folder / "report.html").write_text(render_page(result), "utf-8")
+    return visit(folder)
+
+
+def test_every_fallback_of_a_device_is_coloured_or_listed(visit, tmp_path):
+    nodes = ["a_relu", "b_out (ADD)", "Identity_int8 (SOFTMAX)", "fused_17 (Erf)"]
+    summary = DeviceSummary(runner="litert", samples=8, cpu_nodes=nodes)
+    page = chain_page(visit, tmp_path, device(row("c"), row("d", trace_name="Identity_int8"), device=summary))
+    page.click("#colourings >> text=Placement")
+    assert tones(page) == ["cpu", "cpu", "unknown", "cpu", "plain"]
+    assert "matched to no box: 1 node (fused_17 (Erf))" in page.inner_text("#graph-key")
+
+
+def test_an_output_that_breaks_after_the_compared_samples_shows(visit, tmp_path):
+    layers = [row(name, 50.0, local_sqnr_db=50.0) for name in "abcd"]
+    page = chain_page(visit, tmp_path, run(*layers, outputs=[row("d", 50.0, status="nonfinite", samples=400)]))
+    assert tones(page) == [*["db4"] * 4, "invalid"]
+    page.click(box("d"))
+    assert page.inner_text("#detail dt:text-is('As an output') + dd") == "nonfinite on 400 samples"
+
+
+@pytest.mark.parametrize("fault", ["did not load", "could not lay out"])
+def test_a_result_outlives_a_failure_of_graphviz(tmp_path, monkeypatch, caplog, fault):
+    with monkeypatch.context() as broken:
+        if fault == "did not load":
+            broken.setitem(sys.modules, "pygraphviz", None)
+        else:
+            broken.setattr("quantscope.report.page.layout._STYLE", "} {")
+        quantscope.evaluate(config_for(small_cnn(tmp_path), {"x": normal(2, 3, 8, 8)}), output=tmp_path / "out")
+    assert f"the page has no graph. Graphviz {fault}" in caplog.text
+    assert f"There is no graph. Graphviz {fault}" in (tmp_path / "out/report.html").read_text("utf-8")
+    quantscope.render(tmp_path / "out")
+    assert 'id="canvas"' in (tmp_path / "out/report.html").read_text("utf-8")
 
 
 def test_open_blocks_leave_no_boxes_on_each_other(visit, blocks):

@@ -84,7 +84,10 @@ function scrollToSection(id) {
 }
 
 function listenToAddress(page) {
-  addEventListener("hashchange", () => readAddress(page));
+  addEventListener("hashchange", () => {
+    readAddress(page);
+    if (!location.hash) scrollTo(0, 0);
+  });
   // The section in the address is the one last used.
   for (const name of ["click", "input", "change", "keydown"]) {
     const note = ({ target }) => (page.section = target.closest("section[id]")?.id ?? page.section);

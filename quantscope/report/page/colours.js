@@ -43,6 +43,13 @@ function rateCumulative(run, leaf) {
   return [row ? rate(row) : UNKNOWN];
 }
 
+/** An output has no error of its own. But it is measured on every sample, and may break on one that no layer saw. */
+function rateLocal(run, leaf) {
+  const output = leaf.kind === "output" && outputRow(run, leaf);
+  if (output && isBroken(output)) return [rateError(output, "sqnr_db")];
+  return byRows((row) => rateError(row, "local_sqnr_db"))(run, leaf);
+}
+
 const outputRow = (run, leaf) => [...run.outputs.values()].find((row) => row.tensor === leaf.name);
 
 function ratePrecision(row) {
@@ -53,7 +60,7 @@ function ratePrecision(row) {
 function ratePlacement(run, leaf) {
   if (leaf.kind === "host") return HOST;
   if (leaf.id in run.placement.cpu) return { tone: "cpu", text: "CPU" };
-  if (leaf.kind === "output" || leaf.op === "Input") return PLAIN;
+  if (leaf.kind === "output" || leaf.op === "Input" || leaf.op === "Constant") return PLAIN;
   // The target's list is of operators that it runs quantized.
   const isKnown = run.placement.isKnown && !run.byBox.get(leaf)?.some((row) => row.precision === "fp32");
   return isKnown ? { tone: "accelerator", text: "accelerator" } : { tone: "unknown", text: "not known" };
@@ -67,7 +74,7 @@ const COLOURINGS = {
     title: "Local error",
     note: "The SQNR of what each layer adds itself. A block has the colour and the figure of its worst layer.",
     tones: ERROR_TONES,
-    rate: unlessHost(byRows((row) => rateError(row, "local_sqnr_db"))),
+    rate: unlessHost(rateLocal),
   },
   cumulative: {
     title: "Cumulative error",

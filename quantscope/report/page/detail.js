@@ -35,6 +35,11 @@ function factList(pairs) {
   return html("dl", {}, ...known.map(([term, text]) => [html("dt", {}, term), html("dd", {}, text)]));
 }
 
+function outcomeText(row) {
+  const figure = row.status === "ok" ? withUnit(row.sqnr_db) : statusText(row);
+  return `${figure} on ${counted(row.samples, "sample")}`;
+}
+
 function facts(run, row) {
   const output = run.outputs.get(row.position);
   const grid = row.scale == null ? "" : `, scale ${row.scale}, zero point ${row.zero_point}`;
@@ -56,7 +61,7 @@ function facts(run, row) {
       row.status === "ok" ? null : statusText(row) + (row.nonfinite_values ? `, ${row.nonfinite_values} values` : ""),
     ],
     ["SQNR", known(row.sqnr_db, `${withUnit(row.sqnr_db)} on ${counted(row.samples, "sample")}`)],
-    ["As an output", output?.samples > row.samples ? `${withUnit(output.sqnr_db)} on ${output.samples} samples` : null],
+    ["As an output", output && outcomeText(output) !== outcomeText(row) ? outcomeText(output) : null],
     ["Local SQNR", known(row.local_sqnr_db, withUnit(row.local_sqnr_db) + explained)],
     ["Weights' SQNR", known(row.weight_sqnr_db, withUnit(row.weight_sqnr_db))],
     ["Expected SQNR", known(row.expected_sqnr_db, withUnit(row.expected_sqnr_db))],

@@ -3,6 +3,7 @@
 const MARGIN = 14;
 const ZOOM = { least: 0.02, legible: 0.55, readable: 0.85, most: 2, step: 1.25 };
 const DRAG_PIXELS = 4;
+const NAMED_NODES = 5;
 
 const drawnBox = (box) => byId("canvas").querySelector(`[data-id="${box.id}"]`);
 
@@ -110,7 +111,11 @@ function drawColourings(page) {
     return html("span", {}, html("span", { class: `swatch tone-${tone}` }), tones[tone], count);
   };
   const heading = html("b", { class: "on-paper" }, `${title} of ${page.run.name}`);
-  byId("graph-key").replaceChildren(heading, ...listed.map(entry));
+  const unplaced = page.colouring === "placement" ? page.run.placement.unplaced : [];
+  const names = unplaced.slice(0, NAMED_NODES).join(", ") + (unplaced.length > NAMED_NODES ? ", …" : "");
+  const more = `Also on the CPU, and matched to no box: ${counted(unplaced.length, "node")} (${names}).`;
+  const warnings = unplaced.length ? [html("b", { class: "wraps" }, more)] : [];
+  byId("graph-key").replaceChildren(heading, ...listed.map(entry), ...warnings);
   byId("graph-note").textContent = `${note} A dashed box holds something unknown, and “!” marks a finding.`;
 }
 

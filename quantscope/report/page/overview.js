@@ -24,10 +24,10 @@ function showFinding(page, id) {
   byId(`finding-${id}`).focus();
 }
 
-/** The copy is indented for its place in a config. A page that is served without https has no clipboard. */
+/** A page that is served without https has no clipboard. */
 function addCopyButtons() {
   for (const host of navigator.clipboard ? document.querySelectorAll(".pasteable") : []) {
-    const text = host.firstElementChild.textContent.replace(/^(?=.)/gm, " ".repeat(host.dataset.indent));
+    const text = host.firstElementChild.textContent;
     const say = (word) => () => (button.textContent = word);
     const onclick = () => navigator.clipboard.writeText(text).then(say("Copied"), say("Refused: select the text"));
     const button = html("button", { class: "small on-screen", onclick, onblur: say("Copy") }, "Copy");

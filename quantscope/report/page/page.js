@@ -38,13 +38,16 @@ class Page {
 
   /** Redraws the views whose settings are new. A control that is drawn again keeps the focus. */
   draw() {
-    const focus = document.activeElement?.dataset.focus;
+    const focused = document.activeElement;
+    const [focus, host] = [focused?.dataset.focus, focused?.parentElement?.closest("[id]")];
     for (const view of this.views) {
       const values = view.settings.map((name) => this[name]);
       if (!view.drawn || values.some((value, index) => value !== view.drawn[index])) view.draw(this);
       view.drawn = values;
     }
     if (focus) document.querySelector(`[data-focus="${focus}"]`)?.focus({ preventScroll: true });
+    // A link that led to other contents of its own panel is gone, and leaves the focus with the panel.
+    else if (host && !focused.isConnected) fill(host, { tabindex: -1 }, []).focus({ preventScroll: true });
   }
 
   update(changes, isNewPlace = false) {
