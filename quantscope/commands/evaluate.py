@@ -43,6 +43,8 @@ def run_evaluation(
     log = RunLog()
     folders = [f"traces/{name}" for name in (BASELINE, *config.schemes)] if config.save_traces else []
     folders += [f"reproducers/{name}" for name in (*config.traces, *config.devices)]
+    if config.save_traces and output is None:
+        logging.getLogger("quantscope").warning("Note: `save_traces` saves nothing without a folder. Pass `output`.")
     with staged(output, folders) as folder:
         start_early(config.engine, config.schemes.values())
         experiment = open_experiment(config, as_evidence=True)

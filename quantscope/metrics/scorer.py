@@ -105,7 +105,8 @@ class Scorer(Scoreboard):
 
     def predict_batch(self, outputs: Mapping[str, Array], samples: Sequence[Sample]) -> Array | list[Any]:
         """`predict` for stacked outputs. They stay a stack where they serve as they are."""
-        if self.metrics and not self._postprocess and len(samples) > 1 and all(one.repeats == 1 for one in samples):
+        has_hooks = self._postprocess or any(isinstance(one, CustomMetric) for one in self.metrics.values())
+        if self.metrics and not has_hooks and len(samples) > 1 and all(one.repeats == 1 for one in samples):
             first = outputs[self._output_names[0]]
             if first.dtype.kind in "fiu" and first.ndim > 1 and np.isfinite(first).all():
                 return first

@@ -186,3 +186,8 @@ def test_only_integer_schemes_need_calibration_data(tmp_path):
     assert quantscope.evaluate(config).samples.calibration == 0
     with pytest.raises(InputError, match="needs calibration data"):
         quantscope.evaluate({**config, "schemes": SCHEMES})
+
+
+def test_traces_that_have_no_folder_are_not_dropped_in_silence(tmp_path, caplog):
+    quantscope.evaluate(config_for(small_cnn(tmp_path), {"x": normal(2, 3, 8, 8)}, save_traces=True))
+    assert "`save_traces` saves nothing" in caplog.text

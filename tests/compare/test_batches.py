@@ -156,3 +156,10 @@ def test_ctrl_c_does_not_wait_for_the_batches_under_way(slow, tmp_path, monkeypa
     with pytest.raises(KeyboardInterrupt):
         quantscope.evaluate(config)
     assert len(calls) < 1000
+
+
+def test_a_users_metric_sees_each_sample_once_a_run(tmp_path):
+    seen = []
+    metric = {"score": lambda prediction, sample: seen.append(sample.index) or 0.5, "direction": "higher"}
+    quantscope.evaluate(classifier(tmp_path) | {"compare": {"samples": 1}, "metrics": ["top1", metric]})
+    assert sorted(np.bincount(seen)) == [2] * (COUNT - 1) + [3]  # one is also tried before the long work
