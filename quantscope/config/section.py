@@ -15,7 +15,7 @@ from pydantic import (
     ValidationInfo,
     model_validator,
 )
-from pydantic_core import core_schema
+from pydantic_core import PydanticSerializationUnexpectedValue, core_schema
 
 from quantscope.core import nearest
 from quantscope.runtime.in_memory import InMemory, Stored, stands_for_object
@@ -90,10 +90,14 @@ class OrObject:
         return core_schema.no_info_wrap_validator_function(
             lambda value, validate: value if isinstance(value, InMemory) else validate(value),
             handler.generate_schema(self.written),
-            serialization=core_schema.plain_serializer_function_ser_schema(
-                lambda value, info: str(value) if info.mode_is_json() else value, info_arg=True
-            ),
+            serialization=core_schema.plain_serializer_function_ser_schema(_dumped, info_arg=True),
         )
+
+
+def _dumped(value: object, info: core_schema.SerializationInfo) -> object:
+    if not isinstance(value, str | Path):  # it is for another member of the key's union
+        raise PydanticSerializationUnexpectedValue("expected text or a path")
+    return str(value) if info.mode_is_json() else value
 
 
 AnyPath = Annotated[Path, AfterValidator(resolve_path)]
