@@ -1,4 +1,4 @@
-"""Reproduce the table in docs/tuning.md: tune five int8 schemes, then measure each on its evaluation set.
+"""Reproduce the table in docs/tuning.md: tune int8 schemes, then measure each on its evaluation set.
 
     python scripts/tuning_targets.py TESTDATA --distilbert models/distilbert_sst2.onnx
     python scripts/tuning_targets.py TESTDATA --only resnet18
@@ -57,6 +57,9 @@ TARGETS = {
         relative_metric=0.9955,
         int8_mac_share=0.95,
         processor_seconds=2 * 600,
+    ),
+    "distilbert_25_db": Target(
+        "distilbert", ("tune.min_sqnr_db=25",), sqnr_db=25, relative_metric=0.9955, processor_seconds=2 * 600
     ),
 }
 
@@ -140,7 +143,7 @@ def main() -> None:
     parser.add_argument("--engine", default="auto")
     parser.add_argument("--output", type=Path, default=Path("runs/tuning_targets"))
     arguments = parser.parse_args()
-    if "distilbert" in arguments.only and not arguments.distilbert:
+    if any(TARGETS[name].model == "distilbert" for name in arguments.only) and not arguments.distilbert:
         parser.error("name the model with --distilbert, or leave its row out with --only")
     testdata = arguments.testdata.resolve()
     arguments.output.mkdir(parents=True, exist_ok=True)
