@@ -135,12 +135,14 @@ def test_every_fallback_of_a_device_is_coloured_or_listed(visit, tmp_path):
     page.click("#colourings >> text=Placement")
     assert tones(page) == ["cpu", "cpu", "unknown", "cpu", "plain"]
     assert "matched to no box: 1 node (fused_17 (Erf))" in page.inner_text("#graph-key")
+    assert page.inner_text("#listed") == "All 2 layers of run. Not measured in this run: 2 more layers."
 
 
 def test_an_output_that_breaks_after_the_compared_samples_shows(visit, tmp_path):
     layers = [row(name, 50.0, local_sqnr_db=50.0) for name in "abcd"]
     page = chain_page(visit, tmp_path, run(*layers, outputs=[row("d", 50.0, status="nonfinite", samples=400)]))
-    assert tones(page) == [*["db4"] * 4, "invalid"]
+    assert tones(page) == [*["db4"] * 3, "invalid", "invalid"]
+    assert "nonfinite" in page.inner_text(f"{ROWS} >> nth=0")
     page.click(box("d"))
     assert page.inner_text("#detail dt:text-is('As an output') + dd") == "nonfinite on 400 samples"
 

@@ -14,13 +14,21 @@ function readRun(data, boxes, packed, index) {
   };
   const byPosition = (rows) => new Map(rows.map((row) => [row.position, row]));
   const rows = packed.rows.map(readRow).sort((first, second) => first.position - second.position);
+  const outputs = byPosition(packed.outputs.map(readRow));
+  // An output is measured on every sample, and its layer on a few. If it breaks on any, so has the layer's tensor.
+  for (const row of rows) {
+    const output = outputs.get(row.position);
+    if (!output || !isBroken(output) || isBroken(row)) continue;
+    Object.assign(row, { status: output.status, nonfinite_values: output.nonfinite_values });
+    row.searchText += ` ${output.status}`;
+  }
   const byBox = new Map();
   for (const row of rows) byBox.set(row.box, [...(byBox.get(row.box) ?? []), row]);
   return {
     ...packed,
     index,
     rows,
-    outputs: byPosition(packed.outputs.map(readRow)),
+    outputs,
     byPosition: byPosition(rows),
     byName: new Map([...rows].reverse().map((row) => [row.name, row])),
     byBox,

@@ -65,7 +65,9 @@ function listedText(page) {
     ? [html("b", {}, `Filtered to ${listedRows(page).length} of the ${all}, by ${filtersText(filters)}.`), clear]
     : [`All ${all}.`];
   const grouping = page.grouped && " A block has the worst figure of its listed layers in each column.";
-  return html("span", {}, parts, grouping);
+  const lacking = page.boxes.filter((box) => box.kind === "layer" && !run.byBox.has(box)).length;
+  const gap = lacking > 0 && ` Not measured in this run: ${counted(lacking, "more layer")}.`;
+  return html("span", {}, parts, gap, grouping);
 }
 
 function headerCell(page, column) {
