@@ -132,7 +132,7 @@ class GlobalTransforms:
             return point
         changes = [SchemeChange("repair", describe(key, value), {key: value}) for value in values]
         tried = [one for change in changes if (one := self._attempt(point, change))]
-        best = max((one for one in tried if one.gain.is_measurable), key=lambda one: one.gain.db, default=point)
+        best = max((one for one in tried if one.gain.is_measurable), key=_merit, default=point)
         if best is point and key == "clamp_masks" and tried:
             best = self._measured_at_masks(point, tried[0])
         for one in tried:
@@ -171,6 +171,11 @@ class GlobalTransforms:
             return point
         remark = f" ({gain.db:+.1f} dB with only the masked layers quantized)"
         return replace(clamped, change=replace(clamped.change, remark=remark))
+
+
+def _merit(point: Point) -> tuple[bool, float]:
+    """The noise only stands in for a metric, so one whose figure is within the limit goes first."""
+    return not (point.score.metric and point.score.metric.missed), point.gain.db
 
 
 def _only(plan: Plan, layers: set[str]) -> Plan:

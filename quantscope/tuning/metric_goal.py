@@ -122,18 +122,25 @@ class MetricScore:
     @cached_property
     def has_margin(self) -> bool:
         """Whether it is proven; or, where the samples are too few for that, meets every limit by a standard error."""
-        if self.judge.screens or self.missed:
+        if self.judge.screens:
             return not self.is_short
+        if self.missed or not self.result.enough_samples:
+            return not self.missed
         if self._is_provable:
             return self.is_proven
         return all(self._holds(limit, self._standard_error(limit)) for limit in self._limits)
 
     @cached_property
     def is_short(self) -> bool:
-        """Whether the search must go on, even without a margin."""
-        if not (self.missed and self.judge.screens):
+        """Whether it misses so clearly that cost should be spent. On few samples, that would chase their noise."""
+        if not self.missed or None in self.figures:
             return bool(self.missed)
-        return not all(self._holds(limit, -self._standard_error(limit)) for limit in self._limits)
+        if not self.result.enough_samples:
+            spans = ((limit, self._interval(limit, _CONFIDENCE, widened=False)) for limit in self._limits)
+            return any(span is not None and max(map(limit.lead, span)) < 0 for limit, span in spans)
+        if self.judge.screens:
+            return not all(self._holds(limit, -self._standard_error(limit)) for limit in self._limits)
+        return True
 
     @cached_property
     def is_proven(self) -> bool:

@@ -62,6 +62,12 @@ def summarize(
             f"The tuning data has no labels, so {metric.name} is scored against the baseline's predictions. Every "
             "change then counts as a loss, which usually asks for more than the goal does. Give data.tune labels."
         )
+    scores = [one for one in (score.metric, searched.metric) if one]
+    if any(one.missed for one in scores) and not any(one.is_short for one in scores):
+        warnings.append(
+            f"On so few samples, the miss of {task.goal.metric} may be chance, so no further layer was raised for it. "
+            "Check the scheme with `eval`, or give data.tune more samples."
+        )
     if is_unproven := bool(metric and not shortfalls and not metric.proven):
         warnings.append(
             f"The goal is not proven: the figure of {task.goal.metric} is within the limit, but its interval does not "

@@ -147,6 +147,19 @@ def test_a_metric_for_which_lower_is_better(tmp_path, no_findings):
         quantscope.tune(config | {"tune": {"metric": "mae", "min_relative": 0.9}})
 
 
+def test_no_cost_is_spent_on_a_miss_that_may_be_chance(tmp_path, no_findings):
+    def make(count, seed):
+        """One sample of each half is beyond the ranges, and alone has a large error."""
+        x = uniform(10)(count, seed)["x"]
+        x[np.random.RandomState(0).permutation(count)[[0, -1]], 0] = 9, -9
+        return {"x": x}
+
+    model = save_model(tmp_path, "g (float[N, 10] x) => (float[N, 10] y) { y = Neg(x) }")
+    result = quantscope.tune(tuning_config(model, make, {"metric": "mae", "max_drop": 0.05}, calibration=16))
+    assert result.shortfalls and not result.met and not result.unproven
+    assert result.result.cost == 1 and any("may be chance" in warning for warning in result.warnings)
+
+
 def test_labels_from_predictions():
     boxes = [{"bbox": [0, 0, 5, 5], "category_id": 1, "score": score} for score in (0.9, 0.1)]
     assert label_from(BUILT_IN["map"], boxes, Sample({})).label == boxes[:1]
