@@ -16,6 +16,7 @@ from quantscope.findings.evaluation import (
     metric_gains,
     restores_a_metric,
     tensor_gains,
+    tensor_losses,
 )
 from quantscope.findings.fills import fill_candidate
 from quantscope.findings.fix_measurement import THRESHOLDS_DB, FixMeasurer
@@ -146,7 +147,7 @@ def _evaluated_gains(
         is_noise = any(after.is_under(name, THRESHOLDS_DB["whole"][1]) for name in tensors)
         found = sorted(tensor_gains(before, after, tensors), key=lambda gain: gain.figure != _SHOWS[damaged[0].kind])
         if (found or restores_a_metric(before, after)) and not (is_noise and len(fixes) < len(repairs)):
-            gains = [*found, *metric_gains(before, after)]
+            gains = [*found, *metric_gains(before, after), *tensor_losses(before, after, [*tensors, *measured.judged])]
             return [gain.model_copy(update={"with_others": len(fixes) > 1}) for gain in gains]
     # A report has no figure for most slices, or for the sides of boxes.
     return [] if any(view.kind in ("slice", "sides") for view in damaged) else None

@@ -21,6 +21,7 @@ _LOST_FRACTION = 0.03
 _HARD = 3.0
 # A change of a row's figure that is no chance, in dB or in points.
 _CLEAR_GAINS: dict[GainFigure, float] = {"sqnr_db": 3.0, "worst_channel_sqnr_db": 6.0, "within_tolerance_pct": 10.0}
+_LOSSES: dict[GainFigure, float] = {"sqnr_db": 0.1, "worst_channel_sqnr_db": 1.0, "within_tolerance_pct": 2.0}
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,15 @@ def tensor_gains(before: Evaluation, after: Evaluation, tensors: Collection[str]
                 yield StatedGain(of=tensor, figure=figure, before=old, after=new)
 
 
+def tensor_losses(before: Evaluation, after: Evaluation, tensors: Collection[str]) -> Iterator[StatedGain]:
+    """The figures that got worse, since a fix may buy one with another."""
+    for figure, least in _LOSSES.items():
+        for tensor in dict.fromkeys(tensors):
+            old, new = before.figure(tensor, figure), after.figure(tensor, figure)
+            if old is not None and (new is None or new <= old - least):
+                yield StatedGain(of=tensor, figure=figure, before=old, after=new)
+
+
 def metric_gains(before: Evaluation, after: Evaluation) -> Iterator[StatedGain]:
     """Of every metric, for better or worse. The ruined ones come first."""
     for name in dict.fromkeys([*before.ruined_metrics(), *before.metrics]):
@@ -96,9 +106,12 @@ def restores_a_metric(before: Evaluation, after: Evaluation) -> bool:
 
 
 def describe(gains: Collection[StatedGain]) -> str:
-    """The first tensor's gain, and the first metric's."""
+    """The first tensor's gain, and the first metric's. Then the first figure of a tensor that gets worse."""
     of_tensors, of_metrics = ([one for one in gains if (one.figure == "metric") == wanted] for wanted in (False, True))
-    return " and ".join(map(_describe, (*of_tensors[:1], *of_metrics[:1])))
+    worse = [one for one in of_tensors if one.before is not None and (one.after is None or one.after < one.before)]
+    better = [one for one in of_tensors if one not in worse]
+    parts = (" and ".join(map(_describe, some)) for some in ((*better[:1], *of_metrics[:1]), worse[:1]))
+    return ", but ".join(filter(None, parts))
 
 
 def _describe(gain: StatedGain) -> str:

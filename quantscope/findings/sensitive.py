@@ -10,6 +10,7 @@ from quantscope.findings.evaluation import (
     describe,
     metric_gains,
     tensor_gains,
+    tensor_losses,
 )
 from quantscope.findings.scheme_evidence import Fix, MeasuredScheme, combined
 from quantscope.findings.widening import BROKEN, Share, WideningSearch
@@ -41,6 +42,7 @@ def sensitive_finding(measured: MeasuredScheme, known: Sequence[Fix]) -> Finding
         return Finding(kind="sensitive_layer", severity="error", layer=layer, message=message)
     fix, after = found
     gains = [*tensor_gains(measured.run, after, tensors or judged), *metric_gains(measured.run, after)]
+    gains += tensor_losses(measured.run, after, judged)
     costs = " to ".join(f"{cost.relative_cost(plan):.2f}" for plan in (measured.plan, measured.with_fixes([fix]).plan))
     effect = f"takes {describe(gains)}, and the cost" if gains else "takes the cost"
     message = f"{origin}; the fix{', which includes the others,' if known else ''} {effect} from {costs}."

@@ -1,10 +1,14 @@
 """Coordinates, fill values, calibration data in other units, and faults far from where they show."""
 
+from types import SimpleNamespace
+
 import faults
 import numpy as np
 import pytest
 from diagnosing import diagnose, evaluate, fixed, output_db
 from tiny import config_for, normal, save_model, small_cnn
+
+from quantscope.findings.evaluation import describe, tensor_gains, tensor_losses
 
 
 def uniform(high, *shape):
@@ -28,6 +32,16 @@ def test_rotary_phases_that_a_product_makes_of_positions(tmp_path):
     data = {"x": normal(16, 8, 16), "position": np.rint(uniform(30000, 16, 8, 1))}
     before, after = diagnose(model, data, "coarse_coordinates", "phase", {"precision": "amp"})
     assert output_db(before) < 6 < 40 < output_db(after)
+
+
+def test_a_figure_that_a_fix_makes_worse_is_stated():
+    def run(sqnr_db, within):
+        figures = {"sqnr_db": sqnr_db, "worst_channel_sqnr_db": None, "within_tolerance_pct": within}
+        return SimpleNamespace(figure=lambda _, name: figures[name])
+
+    compared = run(1.5, 11), run(0.4, 86), ["y"]
+    text = describe([*tensor_gains(*compared), *tensor_losses(*compared)])
+    assert text.endswith("from 11.0% to 86.0%, but 'y' from 1.5 dB to 0.4 dB")
 
 
 def test_regions_are_read_from_the_wrong_pixels(tmp_path):
