@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 import tvm
+import tvm_ffi
 from tvm import relax
 
-from quantscope.core import Array, EngineError, Shape
+from quantscope.core import Array, EngineError
 from quantscope.engines.tvm.codegen import link
 from quantscope.engines.tvm.frontend.module import ImportedModule
 from quantscope.engines.tvm.machine import Machine
@@ -23,6 +24,10 @@ from quantscope.runtime.cache import Cache
 
 # What TVM's kernels assume of a buffer, in bytes.
 _ALIGNMENT = 64
+# Threads that hand over the GIL at every short call spend most of their time on that. So only the model releases it:
+# not this, as `results[place]` would, and not the search of flags, as numpy would.
+_field = tvm_ffi.get_global_func("ffi.ArrayGetItem")
+_field.release_gil = False
 
 
 class Executable:
@@ -63,26 +68,23 @@ class Executable:
         slots = [
             (at, slot) for at, slot in slots if not wanted or slot.kind not in wanted or slot.name in wanted[slot.kind]
         ]
-        buffers = [_aligned(stack.shape[1:], stack.dtype) for stack in stacks]
-        arguments = [tvm.runtime.from_dlpack(buffer) for buffer in buffers]
+        inputs = [_aligned(stack) for stack in stacks]
         tensors: dict[str, Array] = {}
         counts: dict[str, dict[int, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
         for sample in range(samples):
-            for buffer, stack in zip(buffers, stacks, strict=True):
-                buffer[...] = stack[sample]
-            results = main(*arguments)
+            results = main(*(tvm.runtime.from_dlpack(stack[sample, ...]) for stack in inputs))
             for place, slot in searched:
-                if count := np.count_nonzero(~np.isfinite(np.from_dlpack(results[place]))):
+                if count := np.count_nonzero(~np.isfinite(np.from_dlpack(_field(results, place)))):
                     counts["nonfinite"][sample][slot.name] = int(count)
             for place, slot in slots:
-                values = np.from_dlpack(results[place])
+                values = np.from_dlpack(_field(results, place))
                 if slot.kind == "tensor":
                     values = values.transpose(self._axes[place]) if self._axes[place] else values
                     if slot.name not in tensors:
                         tensors[slot.name] = np.empty((samples, *values.shape), values.dtype)
                     tensors[slot.name][sample] = values
-                elif count := np.count_nonzero(values):
-                    counts[slot.kind][sample][slot.name] += int(count)
+                elif values.tobytes() != bytes(values.nbytes):
+                    counts[slot.kind][sample][slot.name] += int(np.count_nonzero(values))
         self._idle.put(main)
         for by_node in counts["index"].values():
             raise EngineError(
@@ -92,9 +94,11 @@ class Executable:
         return RawFrames(tensors, counts["nonfinite"], counts["overflow"])
 
 
-def _aligned(shape: Shape, dtype: np.dtype[Any]) -> Array:
-    """Room for an input that both numpy and the kernels can use. Making a TVM tensor takes as long as a small model."""
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
+def _aligned(stack: Array) -> Array:
+    """A copy whose every sample the kernels can read in place. Making a TVM tensor takes as long as a small model."""
+    row = math.ceil(stack[0].nbytes / _ALIGNMENT) * _ALIGNMENT
+    memory = np.empty(len(stack) * row + _ALIGNMENT, np.uint8)
     start = -memory.__array_interface__["data"][0] % _ALIGNMENT
-    return np.ndarray(shape, dtype, memory, start)
+    rows = np.ndarray((len(stack), stack[0].size), stack.dtype, memory, start, (row, stack.itemsize))
+    rows[...] = stack.reshape(rows.shape)
+    return rows.reshape(stack.shape)
