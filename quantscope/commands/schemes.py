@@ -13,7 +13,7 @@ from quantscope.commands.experiment import Experiment
 from quantscope.compare.along_time import time_rows
 from quantscope.compare.baseline import Baseline
 from quantscope.compare.baseline_outputs import BaselineOutputs
-from quantscope.compare.batches import batch_size
+from quantscope.compare.batches import is_tiny
 from quantscope.compare.measure import Measurer
 from quantscope.compare.plots import plot_arrays
 from quantscope.compare.scheme_run import EngineFacts, describe_scheme
@@ -37,8 +37,6 @@ from quantscope.runtime.plugins import OWN_ENGINES
 from quantscope.vendors.native.writer import save_inputs
 
 _MOST_WEIGHT_BYTES = 10**9
-# A model with batches of this size runs in less time than it takes to store its outputs and read them back.
-_QUICKER_THAN_THE_CACHE = 128
 
 
 @dataclass(frozen=True)
@@ -108,7 +106,7 @@ def _passes(experiment: Experiment, names: list[str], traces: Path | None) -> li
 @contextmanager
 def _place_for_outputs(experiment: Experiment, passes: list[list[str]]) -> Iterator[CacheEntry]:
     """Where the baseline's outputs are kept. Schemes that take turns share them even without the cache."""
-    if not any(passes) or batch_size(experiment.network) >= _QUICKER_THAN_THE_CACHE:
+    if not any(passes) or is_tiny(experiment.network):  # which runs in less time than the cache takes
         yield CacheEntry()
     elif experiment.cache_keys.baseline_outputs or len(passes) == 1:
         yield experiment.cache_keys.baseline_outputs
@@ -143,7 +141,16 @@ def measure_schemes(
             )
             for name, plan in plans.items()
         }
-        measurer = Measurer(baseline, runners, scorer, config.compare, traces=traces, counted=counted, portable=True)
+        measurer = Measurer(
+            baseline,
+            runners,
+            scorer,
+            config.compare,
+            traces=traces,
+            counted=counted,
+            portable=True,
+            in_turns=is_tiny(network) and samples.reader.cheap,
+        )
         measured = measurer.measure(prepared, progress, checkpoints, outputs)
         engines = {
             name: EngineFacts.of(

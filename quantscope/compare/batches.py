@@ -1,13 +1,15 @@
 """Batches of samples, which share Python's cost for each call. A model still runs one sample at a time."""
 
 import math
+import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from quantscope.core import Array, Sample
 from quantscope.model import Network
 from quantscope.runtime.shards import stop_if_abandoned
 
-MOST_SAMPLES = 256
+MOST_SAMPLES, _TINY = 256, 128
 # A batch takes some tens of milliseconds, and its inputs and outputs little memory.
 _MOST_MACS = 2**29
 _MOST_BYTES = 2**20
@@ -24,6 +26,34 @@ def batch_size(network: Network) -> int:
     ends = (*(spec.name for spec in graph.inputs), *graph.outputs)
     size = sum(math.prod(shapes[name]) * network.dtypes[name].itemsize for name in ends)
     return 1 if network.state else max(1, min(MOST_SAMPLES, _MOST_MACS // max(macs, 1), _MOST_BYTES // max(size, 1)))
+
+
+def is_tiny(network: Network) -> bool:
+    """Whether Python's work on a sample outweighs the model's."""
+    return batch_size(network) >= _TINY
+
+
+class Turns:
+    """A lock that keeps threads out of each other's Python work, if `is_on`. Those that wait for an engine step aside.
+
+    numpy and onnxruntime release the GIL at each call. For a tiny model, handing it over costs more than the call.
+    """
+
+    def __init__(self, is_on: bool) -> None:
+        self._lock = threading.Lock() if is_on else None
+
+    def taken(self) -> AbstractContextManager[object]:
+        return self._lock or nullcontext()
+
+    @contextmanager
+    def given_up(self) -> Iterator[None]:
+        if self._lock:
+            self._lock.release()
+        try:
+            yield
+        finally:
+            if self._lock:
+                self._lock.acquire()
 
 
 def batches(

@@ -10,7 +10,7 @@ import numpy as np
 
 from quantscope.compare.baseline import Baseline
 from quantscope.compare.baseline_outputs import BaselineOutputs, Kept
-from quantscope.compare.batches import batch_size, batches, with_outputs
+from quantscope.compare.batches import Turns, batch_size, batches, with_outputs
 from quantscope.compare.comparison import Comparer, RunStatistics
 from quantscope.compare.sequences import SequenceComparer
 from quantscope.compare.statistics import Tolerance
@@ -96,7 +96,7 @@ class Measurer:
     figures are against that runner's tensors where it has them; task metrics are always against the baseline.
     Only the first `counted` samples enter the tensors' statistics.
     With `portable`, the runners can be sent to a cluster. Runners of a streaming model get one step at a time, with
-    their own state among its inputs.
+    their own state among its inputs. `in_turns` suits a tiny model whose samples are quick to read: see `Turns`.
     """
 
     def __init__(
@@ -110,9 +110,11 @@ class Measurer:
         reference: Runner | None = None,
         counted: int | None = None,
         portable: bool = False,
+        in_turns: bool = False,
     ) -> None:
         self._baseline, self._runners, self._scorer, self._compare = baseline, runners, scorer, compare
         self._reference, self._counted, self._portable = reference, counted, portable
+        self._turns = Turns(in_turns)
         tolerance, outputs = Tolerance(compare.rtol, compare.atol), baseline.model.graph.outputs
         tensors = {name: (one.layers, one.cuts if compare.local else ()) for name, one in runners.items()}
         # Runs with the same tensors share one replay, which holds the model's weights.
@@ -185,17 +187,18 @@ class Measurer:
     ) -> Measurements:
         """In batches of at most `size`. Without `outputs`, every layer is compared."""
         shard = Measurements.empty(self._runners, self._scorer, len(positions))
-        for position, batch in batches(samples, positions, size, self._counted):
-            counts = self._counted is None or position < self._counted
-            shard.counted += counts * len(batch)
-            if batch[0].steps:
-                scored = [self._add_sequence(shard, position, batch[0], outputs is None, counts)]
-            else:
-                parts = with_outputs(batch, position, partial(self._fp32, shard, outputs))
-                scored = [self._add_batch(shard, *part, outputs is None, counts) for part in parts]
-            for by_run in scored:
-                for run, records in by_run.items():
-                    shard.records[run].extend(records)
+        with self._turns.taken():
+            for position, batch in batches(samples, positions, size, self._counted):
+                counts = self._counted is None or position < self._counted
+                shard.counted += counts * len(batch)
+                if batch[0].steps:
+                    scored = [self._add_sequence(shard, position, batch[0], outputs is None, counts)]
+                else:
+                    parts = with_outputs(batch, position, partial(self._fp32, shard, outputs))
+                    scored = [self._add_batch(shard, *part, outputs is None, counts) for part in parts]
+                for by_run in scored:
+                    for run, records in by_run.items():
+                        shard.records[run].extend(records)
         return shard
 
     def _fp32(
@@ -240,7 +243,8 @@ class Measurer:
         others = run_batch(self._reference, batch, all_layers) if self._reference else None
 
         for run, runner in self._runners.items():
-            frames, comparer = run_batch(runner, batch, all_layers), self._comparers[run]
+            with self._turns.given_up():
+                frames, comparer = run_batch(runner, batch, all_layers), self._comparers[run]
             references = list(map(_as_reference, others, frames, fp32)) if others else fp32
             comparer.add_outputs(shard.statistics[run], frames, references, batch, position, counts)
             if counts and all_layers:

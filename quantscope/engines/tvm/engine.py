@@ -66,11 +66,10 @@ class TvmEngine:
         stacks = [stack_arrays([np.asarray(feed[spec.name], spec.dtype) for feed in feeds]) for spec in specs]
         raw: RawFrames = self._call("run", stacks, len(feeds), None if all_layers else self._outputs_only)
         narrowed = set(self.summary(feeds[0]).fp16_tensors)
+        tensors = {name: self._tensors(name, codes, name in narrowed) for name, codes in raw.tensors.items()}
         return [
             Frame(
-                {name: self._tensor(name, codes[at, ...], name in narrowed) for name, codes in raw.tensors.items()},
-                raw.nonfinite.get(at, {}),
-                raw.overflows.get(at, {}),
+                {name: own[at] for name, own in tensors.items()}, raw.nonfinite.get(at, {}), raw.overflows.get(at, {})
             )
             for at in range(len(feeds))
         ]
@@ -85,14 +84,17 @@ class TvmEngine:
     def _call(self, function: str, *arguments: object) -> Any:
         return self._child.call(f"sessions.{function}", self._session, *arguments, options=self._recipe.options)
 
-    def _tensor(self, name: str, codes: Array, is_narrowed: bool) -> Tensor:
+    def _tensors(self, name: str, stack: Array, is_narrowed: bool) -> list[Tensor]:
         """A pass that computes a tensor in fp16 widens it to return it. This undoes that, if it is lossless."""
-        encoding = self._plan.encodings.get(name)
-        if encoding is not None and (encoding.is_integer or (encoding.width and codes.dtype == encoding.dtype)):
-            return Tensor(codes, encoding)
-        if is_narrowed and np.array_equal(halves := FP16.quantize(codes), codes, equal_nan=True):
-            return Tensor(halves, FP16)
-        return Tensor.plain(codes)
+        encoding, rows = self._plan.encodings.get(name), [stack[at, ...] for at in range(len(stack))]
+        if encoding is not None and (encoding.is_integer or (encoding.width and stack.dtype == encoding.dtype)):
+            return [Tensor(codes, encoding) for codes in rows]
+        return [
+            Tensor(halves, FP16)
+            if is_narrowed and np.array_equal(halves := FP16.quantize(codes), codes, equal_nan=True)
+            else Tensor.plain(codes)
+            for codes in rows
+        ]
 
     def arithmetic(self, layer: str) -> LayerArithmetic:
         planned = self._plan.by_name[layer]
