@@ -178,7 +178,8 @@ class Measurer:
         for shard in map_shards(work, positions, label, portable=self._portable, size=max(size, SHARD_SAMPLES)):
             if outputs:
                 outputs.add(shard.baseline_outputs)
-            total.merge(shard)
+            with self._turns.taken():
+                total.merge(shard)
             checkpoint.offer(total)
         return total
 

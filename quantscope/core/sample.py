@@ -54,8 +54,7 @@ class Sample:
 
     @property
     def id(self) -> str:
-        """How messages and reports name this sample."""
-        return f"{self.index} ({self.name})" if self.name else str(self.index)
+        return sample_id(self.index, self.name)
 
     @property
     def shapes(self) -> dict[str, Shape]:
@@ -68,3 +67,8 @@ class Sample:
         if self.steps:
             return {name: one[:, :1] if one.shape[1:2] == repeated else one for name, one in outputs.items()}
         return {name: values[:1] if values.shape[:1] == repeated else values for name, values in outputs.items()}
+
+
+def sample_id(index: int, name: str | None) -> str:
+    """How messages and reports name a sample."""
+    return f"{index} ({name})" if name else str(index)

@@ -94,13 +94,16 @@ class _ArrayInFile:
         return self._read(0, self.shape) if self._scattered is None else np.array(self._scattered)
 
     def _read(self, index: int, shape: tuple[int, ...]) -> Array:
-        size = math.prod(shape) * self.dtype.itemsize
-        with self._lock, _reading(self._origin):
-            self._stream.seek(self._offset + index * size)
-            raw = self._stream.read(size)
-        if len(raw) != size:
+        raw = bytearray(math.prod(shape) * self.dtype.itemsize)
+        with self._lock:
+            try:
+                self._stream.seek(self._offset + index * len(raw))
+                count = self._stream.readinto(raw)  # type: ignore[attr-defined]
+            except OSError as error:
+                raise unreadable(self._origin, error) from error
+        if count != len(raw):
             raise InputError(f"{self._origin} changed while it was being read. Run again.")
-        return np.ndarray(shape, self.dtype, bytearray(raw))
+        return np.ndarray(shape, self.dtype, raw)
 
 
 def open_array_file(path: Stored) -> dict[str, StoredArray]:

@@ -58,7 +58,8 @@ class StackReader(Reader):
 
     def read(self, index: int) -> Item:
         rows = {key: array.row(index) for key, array in self._arrays.items()}
-        rows |= {key: rows[key][None] for key in self._rank_unknown if self._arrays[key].shape}
+        for key in self._rank_unknown:
+            rows[key] = rows[key][None] if self._arrays[key].shape else rows[key]
         return Item(rows[UNNAMED] if list(rows) == [UNNAMED] else rows, group=self.stored_group(index))
 
     def stored_group(self, index: int) -> Any:

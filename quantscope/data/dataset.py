@@ -11,6 +11,7 @@ import numpy as np
 
 from quantscope.config.data import Source
 from quantscope.core import Array, InputError, InputSpec, Sample
+from quantscope.core.sample import sample_id
 from quantscope.data.classes import Classes
 from quantscope.data.feeds import FeedError, build_feed
 from quantscope.data.reader import Reader
@@ -52,7 +53,7 @@ class Dataset:
             item = self.reader.steps(item, index)
         labels = self.reader.labels
         label = labels.read(index) if labels and labels.read else item.label
-        place = f"{self.reader.origin}, sample {Sample({}, index=index, name=item.name).id}"
+        place = f"{self.reader.origin}, sample {sample_id(index, item.name)}"
         if self.labelled and label is None:
             raise InputError(f"{place}: it has no label, but others do. Add it.")
         try:
