@@ -67,7 +67,7 @@ def run_tuning(config: Config, scheme_name: str | None, output: Path | None, pro
         result, trail = tune(task, experiment.engines.chosen(scheme)[0])
         result = result.model_copy(update={"warnings": [*result.warnings, *config_notes(config)]})
         if folder:
-            text = config_text(config, trail, [tuning_verdict(result), result.method])
+            text = config_text(config, name, trail, [tuning_verdict(result), result.method])
             (folder / TUNED_CONFIG_FILE).write_text(text, encoding="utf-8", newline="\n")
             write_json(folder / TUNING_FILE, result.model_dump(mode="json"))
     return result

@@ -19,12 +19,17 @@ _WIDTH = 118
 _GAINS = "The gains below are on the samples that chose the changes, so `eval` tends to show less."
 
 
-def config_text(config: Config, trail: Sequence[Point], heading: Sequence[str]) -> str:
+def config_text(config: Config, start: str, trail: Sequence[Point], heading: Sequence[str]) -> str:
     """Device traces are left out, since they came from another scheme, and so is `output`, which holds its results.
 
     So is the evaluation set's `limit`: it has no part in the scheme, and is seldom meant for signing off.
+    A device stays only if it runs the export of `start`, the scheme that was tuned, and then runs the tuned one's.
     """
     keys = config.model_dump(mode="json", exclude_defaults=True, exclude={"schemes", "traces", "output"})
+    devices = keys.pop("devices", {})
+    if kept := [name for name, device in config.devices.items() if device.scheme == device.expected == start]:
+        renamed = dict.fromkeys(("scheme", "expect"), TUNED_SCHEME)
+        keys["devices"] = {name: {key: renamed.get(key, one) for key, one in devices[name].items()} for name in kept}
     if list(keys["model"]) == ["path"]:
         keys["model"] = keys["model"]["path"]
     keys["data"]["eval"].pop("limit", None)

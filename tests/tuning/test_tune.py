@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 import yaml
-from tiny import normal, save_model, small_cnn
+from tiny import config_for, normal, save_model, small_cnn
 from tuning_cases import offset_model, raised, tuned, tuning_config, uniform
 
 import quantscope
@@ -228,3 +228,19 @@ def test_free_settings_get_another_turn_before_a_dear_raise(tmp_path, monkeypatc
     result = quantscope.tune(tuning_config(model, uniform(1024), {"min_sqnr_db": 40}, scheme, calibration=20))
     assert result.result.cost > 1.4
     assert any(1 < cost < 1.005 for cost in costs)
+
+
+def test_tuned_yaml_keeps_only_the_devices_that_would_run_the_tuned_scheme(tmp_path):
+    model, runner = small_cnn(tmp_path), {"runner": "onnxruntime"}
+    devices = {
+        "same": runner | {"scheme": "a", "expect": "a", "timeout": 9},
+        "other": runner | {"scheme": "b"},
+        "file": runner | {"model": str(model), "expect": "a"},
+    }
+    schemes = {"a": {"precision": "int8"}, "b": {"precision": "int16"}}
+    config = config_for(model, {"x": normal(8, 3, 8, 8)}, schemes, devices=devices, tune={"min_sqnr_db": 5})
+    quantscope.tune(config, "a", output=tmp_path / "out")
+    kept = quantscope.load_config(tmp_path / "out/tuned.yaml").devices
+    assert {name: (one.scheme, one.expect, one.timeout) for name, one in kept.items()} == {
+        "same": ("tuned", "tuned", 9)
+    }
