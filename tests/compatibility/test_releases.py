@@ -73,6 +73,7 @@ def test_the_config_gives_the_saved_encodings_and_no_regression(release, tmp_pat
 
 def test_the_tuned_config_loads(release):
     overrides = [f"model={release / 'model.onnx'}", f"data={{eval: {{arrays: {release / 'data.npz'}}}}}"]
+    overrides += [f"target={profile}" for profile in release.glob("npu.yaml")]
     assert quantscope.load_config(release / "result/tuned.yaml", overrides).schemes["tuned"].layers
 
 
