@@ -95,13 +95,10 @@ class ErrorStatistics:
         mask_level: float | None = None,
         second_axis: int | None = None,
         index: int = 0,
-    ) -> tuple[float, float]:
-        """Add the sample `index`, and return its own signal and noise powers. `axis` is the channel axis."""
+    ) -> None:
+        """Add the sample `index`. `axis` is the channel axis."""
         stacks = np.asarray(reference)[None], stack_tensors([tensor])
-        sums = self.count(*stacks, [index], tolerance, axis, mask_level, second_axis)
-        self.add(sums)
-        signal, noise = sums.powers[0].tolist()
-        return signal, noise
+        self.add(self.count(*stacks, [index], tolerance, axis, mask_level, second_axis))
 
     def count(
         self,

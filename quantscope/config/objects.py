@@ -15,7 +15,7 @@ from quantscope.runtime.in_memory import InMemory, as_numpy, is_array
 _SOURCE_KINDS = ("arrays", "python", "images", "coco")
 _SOURCE_SETTINGS = ("classes", "text_labels", "optional_labels", "preprocess", "limit")
 _ROLES = ("eval", "calibration", "tune")
-_METRIC_KEYS = ("score", "name", "direction", "unit", "aggregate", "needs_labels")
+METRIC_KEYS = ("score", "name", "direction", "unit", "aggregate", "needs_labels")
 
 
 def with_objects(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -223,8 +223,8 @@ def _metrics(value: Any, key: str) -> Any:
 
 def _metric(value: Any, key: str) -> Any:
     if isinstance(value, Mapping) and callable(value.get("score")):
-        if stray := [name for name in value if name not in _METRIC_KEYS]:
-            raise InputError(f"{key}: a metric has no key {stray[0]!r}. Valid here: {', '.join(_METRIC_KEYS)}.")
+        if stray := [name for name in value if name not in METRIC_KEYS]:
+            raise InputError(f"{key}: a metric has no key {stray[0]!r}. Valid here: {', '.join(METRIC_KEYS)}.")
         return InMemory(SimpleNamespace(**value), "code", str(value.get("name") or _label(value["score"])))
     if not _is_written(value) and hasattr(value, "score"):
         return InMemory(value, "code", _label(value))

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from quantscope.config.objects import METRIC_KEYS
 from quantscope.core import Array, InputError, Sample
 from quantscope.metrics.intervals import Statistic
 from quantscope.metrics.metric import Metric, NonFinite, ScoreError, as_numbers, overflowed, step_of_coarse_results
@@ -14,7 +15,6 @@ from quantscope.metrics.records import SampleRecord, Table
 from quantscope.runtime.hooks import LoadedHook
 from quantscope.runtime.in_memory import InMemory
 
-_MEMBERS = ("name", "direction", "unit", "score", "aggregate", "needs_labels")
 _LABEL_PARAMETERS = ("label", "labels", "target", "y", "y_true")
 
 
@@ -51,8 +51,8 @@ class CustomMetric(MeanScore):
         with self._hook.running("when created"):
             is_made = isinstance(reference, InMemory) and not isinstance(reference.value, type)
             instance = _with_defaults(reference) if isinstance(reference, InMemory) and is_made else self._hook.member()
-            name, direction, unit, score, self._aggregate, needs_labels = (
-                getattr(instance, key, None) for key in _MEMBERS
+            score, name, direction, unit, self._aggregate, needs_labels = (
+                getattr(instance, key, None) for key in METRIC_KEYS
             )
         if is_made and direction is None:
             direction, self.states_direction = "higher", False
@@ -126,7 +126,7 @@ class _NoLabel(Sample):
 
 def _with_defaults(held: InMemory) -> SimpleNamespace:
     """A plain function is the `score`. One whose second parameter is named for the label gets that, not the sample."""
-    own = {key: value for key in _MEMBERS if (value := getattr(held.value, key, None)) is not None}
+    own = {key: value for key in METRIC_KEYS if (value := getattr(held.value, key, None)) is not None}
     members = {"name": held.label, "unit": "", "score": held.value} | own
     try:
         names = list(inspect.signature(score := members["score"]).parameters)

@@ -86,7 +86,7 @@ class Executable:
                 elif values.tobytes() != bytes(values.nbytes):
                     counts[slot.kind][sample][slot.name] += int(np.count_nonzero(values))
         self._idle.put(main)
-        for by_node in counts["index"].values():
+        if by_node := next(iter(counts["index"].values()), None):
             raise EngineError(
                 f"An index of node {next(iter(by_node))!r} is out of range. "
                 "If quantization has changed it, give the layers before that node `precision: fp32`."
